@@ -1,0 +1,1 @@
+"""Aggregates, events, state machines and the projection. No I/O and no clock."""

@@ -1,0 +1,1 @@
+"""The Chatend aggregate: a session's events, its boxes, and the model input they give."""

@@ -1,0 +1,167 @@
+"""The values that describe a box: who owns it, what it holds, and how it is shown."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema
+from pydantic_core import CoreSchema, core_schema
+
+from kcode_session_history.domain.checks import coerce
+from kcode_session_history.domain.json_values import same_json
+from kcode_session_history.domain.values import (
+    NOTHING,
+    Count,
+    Flag,
+    Items,
+    Json,
+    Text,
+    Value,
+    omitted_when,
+    value,
+)
+
+Shown: TypeAlias = Literal["hydrated", "dehydrated", "summarized"]
+
+
+@value()
+class BoxOwner(Value):
+    """One of the four constants, or `BoxOwner.tool(instance, slot)`."""
+
+    kind: Literal["user", "kennedy", "controller", "system", "tool"]
+    tool_instance: Text | None = omitted_when(None)
+    slot: Text | None = omitted_when(None)
+
+    USER: ClassVar["BoxOwner"]
+    KENNEDY: ClassVar["BoxOwner"]
+    CONTROLLER: ClassVar["BoxOwner"]
+    SYSTEM: ClassVar["BoxOwner"]
+
+    def __post_init__(self) -> None:
+        if not (self.kind != "tool") == (self.tool_instance is None) == (self.slot is None):
+            raise ValueError("a tool owner, and no other, has a tool_instance and a slot")
+
+    @classmethod
+    def tool(cls, instance: str, slot: str) -> "BoxOwner":
+        """Own a box as one slot of a stateful tool."""
+        return cls("tool", instance, slot)
+
+
+BoxOwner.USER = BoxOwner("user")
+BoxOwner.KENNEDY = BoxOwner("kennedy")
+BoxOwner.CONTROLLER = BoxOwner("controller")
+BoxOwner.SYSTEM = BoxOwner("system")
+
+
+@value()
+class BoxContent(Value):
+    """Text, the IDs of attached objects, and metadata that the model never sees."""
+
+    text: Text = ""
+    objects: Items[Text] = Field(default_factory=lambda: NOTHING)
+    metadata: Json = None
+
+    def same_as(self, other: "BoxContent") -> bool:
+        """Compare as stored JSON, where `1`, `1.0` and `true` differ."""
+        return (
+            self.text == other.text
+            and self.objects == other.objects
+            and same_json(self.metadata, other.metadata)
+        )
+
+
+def as_content(given: BoxContent | str) -> BoxContent:
+    """Take content, or text that stands for it."""
+    return BoxContent(given) if isinstance(given, str) else coerce(BoxContent, given)
+
+
+def _content_or_text(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    content = handler(source)
+    return core_schema.json_or_python_schema(
+        json_schema=content,
+        python_schema=core_schema.no_info_before_validator_function(
+            lambda given: {"text": given} if isinstance(given, str) else given, content
+        ),
+    )
+
+
+Content = Annotated[BoxContent, GetPydanticSchema(_content_or_text)]
+
+
+@value()
+class BoxRepresentation(Value):
+    """How a box should be shown: `HYDRATED`, `DEHYDRATED` or `summarized(text)`."""
+
+    kind: Shown
+    text: Text | None = omitted_when(None)
+
+    HYDRATED: ClassVar["BoxRepresentation"]
+    DEHYDRATED: ClassVar["BoxRepresentation"]
+
+    def __post_init__(self) -> None:
+        if (self.kind == "summarized") == (self.text is None):
+            raise ValueError("a summarized representation, and no other, has a text")
+
+    @classmethod
+    def summarized(cls, text: str) -> "BoxRepresentation":
+        """Show a summary in place of the content."""
+        return cls("summarized", text)
+
+
+BoxRepresentation.HYDRATED = BoxRepresentation("hydrated")
+BoxRepresentation.DEHYDRATED = BoxRepresentation("dehydrated")
+
+
+@value()
+class Hydrated(Value):
+    """The box shows its canonical content."""
+
+    canonical_event: Count
+    kind: Literal["hydrated"] = "hydrated"
+
+
+@value()
+class Dehydrated(Value):
+    """The box shows one line that says how to get its content back."""
+
+    based_on: Count
+    kind: Literal["dehydrated"] = "dehydrated"
+
+
+@value()
+class Summarized(Value):
+    """The box shows a summary of the content that it had at `based_on`."""
+
+    based_on: Count
+    text: Text
+    kind: Literal["summarized"] = "summarized"
+
+
+Representation: TypeAlias = Hydrated | Dehydrated | Summarized
+"""How a box is shown now."""
+
+
+@value(camel=True)
+class CanonicalRevision(Value):
+    """A box's whole content, and the event that set it."""
+
+    event_id: Count
+    content: Content
+
+
+@value(camel=True)
+class BoxState(Value):
+    """A snapshot of one box."""
+
+    id: Count
+    name: Text
+    owner: BoxOwner
+    created_at: Count
+    canonical: CanonicalRevision
+    representation: Representation
+    occurrence_events: Items[Count]
+    active: Flag
+
+    @property
+    def stale(self) -> bool:
+        """Whether the content has changed since the box was dehydrated or summarized."""
+        shown = self.representation
+        return not isinstance(shown, Hydrated) and shown.based_on != self.canonical.event_id

@@ -1,0 +1,134 @@
+"""Provider usage and cost, summed over receipts of every age."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from kcode_session_history.domain.chatend.events import ProviderReceipt
+from kcode_session_history.domain.values import MAX_COUNT, Count, Json, Text, Value, value
+
+
+@value(camel=True)
+class ProviderTokenUsage(Value):
+    """One call's tokens. No token is counted twice: `input_tokens` leaves out the cached ones."""
+
+    input_tokens: Count = 0
+    cached_input_tokens: Count = 0
+    thinking_tokens: Count = 0
+    output_tokens: Count = 0
+
+
+@value()
+class DurationSeconds(Value):
+    """A call that is metered by time."""
+
+    seconds: float
+
+
+@value()
+class Unavailable(Value):
+    """A call whose receipt does not say what it used."""
+
+
+ProviderMetering: TypeAlias = ProviderTokenUsage | DurationSeconds | Unavailable
+"""What a call used."""
+
+
+@value(camel=True)
+class ProviderCostEstimate(Value):
+    """The price of one call, in billionths of a US dollar."""
+
+    usd_nanos: Count
+    accuracy: Json = None
+    pricing_version: Text = ""
+
+
+ProviderCostEstimator: TypeAlias = Callable[[str, ProviderMetering], ProviderCostEstimate | None]
+"""Prices a call from its model and its metering. `None` leaves it unpriced."""
+
+
+@value(camel=True)
+class ProviderCostSummary(Value):
+    """The cost of the calls that have a price, and the number that have none."""
+
+    estimated_cost_usd_nanos: int
+    unpriced_provider_calls: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pricing:
+    """How to price the receipts that carry no price."""
+
+    default_model: str | None = None
+    estimator: ProviderCostEstimator | None = None
+
+    def price(self, data: Mapping[str, Any], metering: ProviderMetering) -> int | None:
+        """Give a receipt's own price, or else the estimator's."""
+        if (recorded := _count(data, "estimatedCostUsdNanos")) is not None:
+            return recorded
+        model = data.get("providerModel")
+        if not isinstance(model, str) or not model:
+            model = self.default_model
+        estimate = self.estimator(model, metering) if model and self.estimator else None
+        return None if estimate is None else estimate.usd_nanos
+
+
+@dataclass(slots=True)
+class UsageTotals:
+    """Running sums over receipts."""
+
+    calls: int = 0
+    non_cached_input_tokens: int = 0
+    cached_input_tokens: int = 0
+    thinking_tokens: int = 0
+    output_tokens: int = 0
+    usd_nanos: int = 0
+    unpriced_calls: int = 0
+
+    def add(self, receipts: Iterable[ProviderReceipt], pricing: Pricing) -> None:
+        """Count more receipts. If the estimator raises, its receipt is not counted at all."""
+        for receipt in receipts:
+            data = receipt.provider_data if isinstance(receipt.provider_data, dict) else {}
+            tokens = _tokens(receipt, data)
+            price = pricing.price(data, _duration(data) or tokens or Unavailable())
+            self.calls += 1
+            self.usd_nanos += price or 0
+            self.unpriced_calls += price is None
+            if tokens:
+                self.non_cached_input_tokens += tokens.input_tokens
+                self.cached_input_tokens += tokens.cached_input_tokens
+                self.thinking_tokens += tokens.thinking_tokens
+                self.output_tokens += tokens.output_tokens
+
+
+def _count(data: Mapping[str, Any], key: str, default: int | None = None) -> int | None:
+    found = data.get(key)
+    return found if type(found) is int and 0 <= found <= MAX_COUNT else default
+
+
+def _tokens(receipt: ProviderReceipt, data: Mapping[str, Any]) -> ProviderTokenUsage | None:
+    disjoint = data.get("usageIsDelta") is True
+    counts = (
+        _count(data, "nonCachedInputTokens")
+        if disjoint
+        else _count(data, "inputTokens", receipt.input_tokens),
+        _count(data, "cachedInputTokens"),
+        _count(data, "thinkingTokens" if disjoint else "reasoningOutputTokens"),
+        _count(data, "outputTokens", None if disjoint else receipt.output_tokens),
+    )
+    if all(count is None for count in counts):
+        return None
+    inputs, cached, thinking, outputs = (count or 0 for count in counts)
+    if not disjoint:
+        inputs, outputs = max(0, inputs - cached), max(0, outputs - thinking)
+    return ProviderTokenUsage(inputs, cached, thinking, outputs)
+
+
+def _duration(data: Mapping[str, Any]) -> DurationSeconds | None:
+    match data.get("metering"):
+        case {"kind": "duration_seconds", "seconds": int() | float() as seconds} if (
+            not isinstance(seconds, bool) and 0 <= seconds < math.inf
+        ):
+            return DurationSeconds(seconds)
+    return None

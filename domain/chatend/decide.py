@@ -1,0 +1,179 @@
+"""Decide: turns a caller's wish into a valid batch of events, without changing any state."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from kcode_session_history.domain.chatend import events as kinds
+from kcode_session_history.domain.chatend.box_machine import next_phase
+from kcode_session_history.domain.chatend.boxes import (
+    BoxContent,
+    BoxOwner,
+    BoxRepresentation,
+    Summarized,
+    as_content,
+)
+from kcode_session_history.domain.chatend.events import Event, EventKind, PendingKind, trusted_event
+from kcode_session_history.domain.chatend.evolve import Box, Ledger, check_layout
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
+from kcode_session_history.domain.checks import (
+    adapter,
+    check_storable,
+    coerce,
+    require_count,
+    require_filled,
+    require_list,
+    require_mapping,
+    require_record_size,
+    require_text,
+)
+from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+
+
+class Draft:
+    """A batch under construction. Each event is checked against the ledger and those before it."""
+
+    __slots__ = ("_boxes", "_source_terminated", "calls", "events", "ledger", "recorded_at")
+
+    def __init__(self, ledger: Ledger, recorded_at: str) -> None:
+        self.ledger = ledger
+        self.recorded_at = recorded_at
+        self.events: list[Event] = []
+        self.calls = ledger.calls
+        self._boxes: dict[BoxId, Box] = {}
+        self._source_terminated = ledger.source_terminated
+
+    @property
+    def next_id(self) -> EventId:
+        """The ID that the next event gets."""
+        return len(self.ledger.events) + len(self.events) + 1
+
+    def add(self, kind: EventKind, recorded_at: str | None = None) -> EventId:
+        """Add any event but an object's allocation."""
+        if type(kind) not in kinds.EVENT_KINDS:
+            kind = adapter(EventKind).validate_python(kind)
+        if kinds.allocates_object(kind):
+            raise InvalidInputError("only stage_object allocates objects")
+        return self._add(kind, self.recorded_at if recorded_at is None else recorded_at)
+
+    def add_events(self, events: Iterable[Event]) -> None:
+        """Add whole events, which must be numbered from `next_id`."""
+        given = require_list(events, "events")
+        if not given:
+            raise InvalidInputError("events must hold at least one event")
+        for event in (coerce(Event, item) for item in given):
+            if event.id != self.next_id:
+                raise InvalidInputError(f"event {event.id} should have the ID {self.next_id}")
+            self.add(event.kind, require_text(event.recorded_at, "recorded_at"))
+
+    def create_box(self, name: str, owner: BoxOwner, content: BoxContent | str) -> BoxId:
+        """Add a new box."""
+        created = kinds.BoxCreated(
+            box_id=self.next_id, name=name, owner=owner, content=as_content(content)
+        )
+        return self._add(created, self.recorded_at)
+
+    def update_box(self, box_id: BoxId, content: BoxContent | str) -> EventId | None:
+        """Replace a box's content, unless it is the same."""
+        update = kinds.CanonicalUpdated(box_id=box_id, content=as_content(content))
+        box = self.box(box_id)
+        if box.active and box.content.same_as(update.content):
+            return None
+        return self.add(update)
+
+    def dehydrate_boxes(self, box_ids: Iterable[BoxId]) -> list[EventId]:
+        """Hide each box."""
+        changes = [kinds.BoxDehydrated(box_id=item) for item in require_list(box_ids, "box_ids")]
+        if len(set(changes)) != len(changes):
+            raise InvalidInputError("box_ids lists a box twice")
+        return [self.add(change) for change in changes]
+
+    def apply_representations(self, desired: Mapping[BoxId, BoxRepresentation]) -> list[EventId]:
+        """Show each box as desired, in ascending order, skipping those that already are."""
+        box_ids = [require_count(key, "a box ID") for key in require_mapping(desired, "desired")]
+        added = []
+        for box_id in sorted(box_ids):
+            box, wish = self.box(box_id), coerce(BoxRepresentation, desired[box_id])
+            summary = box.compact.text if isinstance(box.compact, Summarized) else None
+            if (box.phase, summary) != (wish.kind, wish.text):
+                added.append(self.add(_change_to(box_id, wish)))
+        return added
+
+    def allocate(self, resource: PendingKind, transport: object = None) -> PendingId:
+        """Add a pending node or object."""
+        allocation = kinds.PendingAllocated(resource=resource, transport=transport)
+        return PendingId.from_event(self._add(allocation, self.recorded_at))
+
+    def repair_unfinished_tools(self) -> list[EventId]:
+        """Close every open tool call as interrupted."""
+        return [self.add(completion) for completion in self.calls.repairs()]
+
+    def box(self, box_id: BoxId) -> Box:
+        """Get a box with the phase and the content that the batch so far leaves it."""
+        return self._boxes.get(box_id) or self.ledger.box(box_id)
+
+    def _add(self, kind: EventKind, recorded_at: str) -> EventId:
+        event_id = self.next_id
+        check_storable(kind)
+        match kind:
+            case kinds.BoxCreated():
+                kind = self._admit_box(kind, event_id)
+            case kinds.BoxChange():
+                self._admit_change(kind)
+            case kinds.ToolInvoked() | kinds.ToolCompleted():
+                self._admit_call(kind)
+            case kinds.PendingAllocated():
+                expected = PendingId.from_event(event_id)
+                if kind.pending_id not in ("", expected):
+                    raise InvalidInputError(f"pending_id must be {expected}, after its event")
+                kind = replace(kind, pending_id=expected)
+            case kinds.ToolLayoutChanged():
+                check_layout(kind, self.box)
+            case kinds.SessionConfigured():
+                require_count(kind.effective_context_tokens, "effective_context_tokens", 1)
+            case kinds.SourceTerminated():
+                self._source_terminated = True
+            case kinds.HistoryIngressStarted() if not self._source_terminated:
+                raise ConflictError("history ingress cannot start before the source terminates")
+        self.events.append(trusted_event(event_id, recorded_at, kind))
+        return event_id
+
+    def _admit_box(self, kind: kinds.BoxCreated, box_id: BoxId) -> kinds.BoxCreated:
+        if kind.box_id not in (0, box_id):
+            raise InvalidInputError(f"box_id must be {box_id}, the ID of its event")
+        _check_name(kind.name)
+        require_record_size(len(kind.content.text), "content.text")
+        self._boxes[box_id] = Box(box_id, kind.name, kind.owner, "", kind.content, box_id, [])
+        return kind if kind.box_id else replace(kind, box_id=box_id)
+
+    def _admit_change(self, change: kinds.BoxChange) -> None:
+        box = self.box(change.box_id)
+        phase, content = next_phase(box.id, box.phase, change.trigger), box.content
+        match change:
+            case kinds.CanonicalUpdated():
+                content = change.content
+            case kinds.BoxRenamed():
+                _check_name(change.name)
+            case kinds.BoxSummarized():
+                require_filled(change.text, "a summary")
+        self._boxes[box.id] = Box(box.id, box.name, box.owner, "", content, box.id, [], phase)
+
+    def _admit_call(self, kind: kinds.ToolInvoked | kinds.ToolCompleted) -> None:
+        if refusal := self.calls.refusal(kind):
+            raise refusal
+        if self.calls is self.ledger.calls:
+            self.calls = self.calls.copy()
+        self.calls.track(kind)
+
+
+def _check_name(name: str) -> None:
+    # A line break would let a name end its header and forge another.
+    if require_filled(name, "name").splitlines() != [name]:
+        raise InvalidInputError("name must not have a line break")
+
+
+def _change_to(box_id: BoxId, wish: BoxRepresentation) -> EventKind:
+    if wish.text is not None:
+        return kinds.BoxSummarized(box_id=box_id, text=wish.text)
+    if wish.kind == "dehydrated":
+        return kinds.BoxDehydrated(box_id=box_id)
+    return kinds.BoxRehydrated(box_id=box_id)

@@ -1,0 +1,122 @@
+"""The model input as values, and the wording of each of its parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from pydantic import ConfigDict, with_config
+from pydantic.alias_generators import to_camel
+
+from kcode_session_history.domain.chatend.boxes import Summarized
+from kcode_session_history.domain.chatend.evolve import Box, Ledger
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
+from kcode_session_history.domain.chatend.tokens import byte_length, calibrated_tokens
+
+MARKER = "[box updated]"
+SEPARATOR = "\n\n"
+
+# These are only ever built from valid state, so they skip validation but keep its JSON form.
+_camel_json = with_config(
+    ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)
+)
+
+
+@_camel_json
+@dataclass(frozen=True, slots=True)
+class ProjectionItem:
+    """A box where it last occurred, or a marker where it stood before."""
+
+    event_id: EventId
+    box_id: BoxId
+    marker: bool
+    stale: bool
+    approximate_tokens: int
+    text: str
+
+
+@_camel_json
+@dataclass(frozen=True, slots=True)
+class SessionStatus:
+    """How full the context is now, and what all provider calls have used."""
+
+    current_context_tokens: int
+    fully_hydrated_context_tokens: int
+    context_limit_tokens: int
+    current_context_bytes: int
+    cached_input_tokens: int
+    non_cached_input_tokens: int
+    thinking_tokens: int
+    output_tokens: int
+    estimated_cost_usd_nanos: int
+    unpriced_provider_calls: int
+
+
+@_camel_json
+@dataclass(frozen=True, slots=True)
+class ContextProjection:
+    """The exact model input, in parts. The sizes cover all of it, the footer too."""
+
+    items: Sequence[ProjectionItem]
+    stale_boxes: Sequence[BoxId]
+    footer: str
+    estimated_tokens: int
+    raw_estimated_tokens: int
+    context_bytes: int
+    status: SessionStatus
+
+    def render(self) -> str:
+        """Join the items and the footer with blank lines."""
+        return SEPARATOR.join([*(item.text for item in self.items), self.footer])
+
+
+def hydrated_body(box: Box) -> str:
+    """Give a box's text, then a line for each object."""
+    content = box.content
+    text = content.text
+    if not content.objects:
+        return text
+    lines = "\n".join(f"Object provided: {name}" for name in content.objects)
+    return f"{text}\n{lines}" if text and text[-1] != "\n" else text + lines
+
+
+def shown_body(box: Box) -> str:
+    """Give what stands under a box's header."""
+    if box.compact is None:
+        return hydrated_body(box)
+    if isinstance(box.compact, Summarized):
+        return box.compact.text
+    return f"[hidden; rehydrate box {box.id} to read it]"
+
+
+def item_text(box: Box, *, hydrate: bool = False) -> str:
+    """Give a box's header and body, as it is shown or as if it were hydrated."""
+    if hydrate or box.compact is None:
+        shown, body = "hydrated", hydrated_body(box)
+    else:
+        shown, body = box.compact.kind + (" | stale" if box.stale else ""), shown_body(box)
+    if box.owner.kind in ("user", "kennedy"):
+        text = f"[box {box.id} | {box.name} | {box.created_time} | {shown}]\n{body}"
+    else:
+        text = f"[box {box.id} | {box.name} | {shown}]\n{body}"
+    return text.removesuffix("\n")
+
+
+@dataclass(frozen=True, slots=True)
+class Footer:
+    """The footer, with the size and the estimate of the whole text that ends in it."""
+
+    text: str
+    context_bytes: int
+    estimated_tokens: int
+
+
+def footer(ledger: Ledger, body_bytes: int, stale: str, now: str, limit: int) -> Footer:
+    """Write the footer. It states the estimate of a text that includes that very number."""
+    before = f"[stale boxes: {stale or 'none'}]\n[current time: {now}]\n[current context size: "
+    after = f" | max context size: {limit}]"
+    fixed = body_bytes + byte_length(before) + len(after)
+    for digits in count(1):
+        estimate = calibrated_tokens(ledger, fixed + digits)
+        if len(str(estimate)) == digits:
+            break
+    return Footer(f"{before}{estimate}{after}", fixed + digits, estimate)

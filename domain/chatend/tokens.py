@@ -1,0 +1,40 @@
+"""Token estimates: four bytes a token, calibrated by what the provider last counted."""
+
+from kcode_session_history.domain.chatend.evolve import Ledger
+from kcode_session_history.domain.checks import require_text
+
+ESTIMATED_BYTES_PER_TOKEN = 4
+"""The UTF-8 bytes that the raw estimate takes for one token."""
+
+
+def byte_length(text: str) -> int:
+    """Measure text in UTF-8."""
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def raw_tokens(size: int) -> int:
+    """Estimate the tokens in `size` bytes, rounding up."""
+    return -(-size // ESTIMATED_BYTES_PER_TOKEN)
+
+
+def estimate_tokens(text: str) -> int:
+    """Estimate a text's tokens: its UTF-8 bytes divided by four, rounded up."""
+    return raw_tokens(byte_length(require_text(text, "text")))
+
+
+def calibrated_tokens(ledger: Ledger, size: int) -> int:
+    """Estimate a context of `size` bytes from the newest receipt that counted its input."""
+    anchor = ledger.anchor
+    if anchor is None or anchor.input_tokens is None:
+        return raw_tokens(size)
+    if anchor.context_bytes is not None:
+        growth = size - anchor.context_bytes
+        change = abs(growth) // ESTIMATED_BYTES_PER_TOKEN * (1 if growth > 0 else -1)
+    else:
+        raw_then = anchor.raw_context_tokens
+        if raw_then is None:
+            raw_then = ledger.submitted_tokens.get(anchor.manifest_hash)
+        if raw_then is None:
+            return raw_tokens(size)
+        change = raw_tokens(size) - raw_then
+    return max(0, anchor.input_tokens + change)

@@ -1,0 +1,138 @@
+"""Checks on what callers pass in. Each refusal is an `InvalidInputError` that names the field."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar, cast
+
+from pydantic import TypeAdapter, ValidationError
+
+from kcode_session_history.domain.errors import InvalidInputError
+from kcode_session_history.domain.json_values import freeze
+from kcode_session_history.domain.values import MAX_COUNT, Value
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_RECORD_BYTES = 64 * 1024 * 1024
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,255}")
+
+
+def describe(error: ValidationError) -> str:
+    """Name the first bad field, without quoting its value."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    place = ".".join(map(str, (error.title.partition("[")[0], *first["loc"])))
+    return f"{place}: {first['msg'].removeprefix('Value error, ')}"
+
+
+def validating(function: Callable[P, T]) -> Callable[P, T]:
+    """Turn the errors of values that `function` builds from its arguments into our own."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except ValidationError as error:
+            raise InvalidInputError(describe(error)) from None
+
+    return call
+
+
+@cache
+def adapter(kind: Any) -> TypeAdapter[Any]:
+    """Get the one pydantic adapter of a type."""
+    return TypeAdapter(kind)
+
+
+@validating
+def coerce(kind: type[T], given: object) -> T:
+    """Take a value as it is, or build it from its JSON form."""
+    if isinstance(given, kind):
+        return given
+    built: T = adapter(cast(Any, kind)).validate_python(given)
+    return built
+
+
+def check_storable(subject: Value, prefix: str = "") -> None:
+    """Refuse a value that could not be read back exactly, here or in Rust."""
+    for name in subject.__slots__:
+        field = getattr(subject, name)
+        if field is None or (type(field) is str and field.isascii()):
+            continue
+        if isinstance(field, Value):
+            check_storable(field, f"{prefix}{name}.")
+        else:
+            freeze(field, prefix + name)
+
+
+def require_text(given: object, field: str) -> str:
+    """Take any valid Unicode."""
+    if not isinstance(given, str):
+        raise InvalidInputError(f"{field} must be text, not {type(given).__name__}")
+    text: str = freeze(given, field)
+    return text
+
+
+def require_filled(given: object, field: str) -> str:
+    """Take text that is not blank."""
+    text = require_text(given, field)
+    if not text or text.isspace():
+        raise InvalidInputError(f"{field} must not be blank")
+    return text
+
+
+def require_count(given: object, field: str, minimum: int = 0) -> int:
+    """Take an unsigned 64-bit integer. `True` is not one."""
+    if isinstance(given, bool) or not isinstance(given, int) or not minimum <= given <= MAX_COUNT:
+        raise InvalidInputError(f"{field} must be an integer from {minimum} to 2**64-1")
+    return given
+
+
+def require_seconds(given: object, field: str) -> float:
+    """Take a length of time, which may be infinite."""
+    if isinstance(given, bool) or not isinstance(given, int | float) or not given >= 0:
+        raise InvalidInputError(f"{field} must be a number of seconds, 0 or more")
+    return given
+
+
+def require_list(given: Iterable[T], field: str) -> list[T]:
+    """Take any iterable but a string or a mapping, which are nearly always a slip."""
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise InvalidInputError(f"{field} must be a list, not {type(given).__name__}")
+    return list(given)
+
+
+def require_mapping(given: T, field: str) -> T:
+    """Take any mapping."""
+    if not isinstance(given, Mapping):
+        raise InvalidInputError(f"{field} must be a mapping, not {type(given).__name__}")
+    return given
+
+
+def is_plain_id(text: str) -> bool:
+    """Tell whether an ID is safe in a file name."""
+    return _PLAIN_ID.fullmatch(text) is not None
+
+
+def require_id(given: object, field: str) -> str:
+    """Take an ID that is safe in a file name."""
+    text = require_text(given, field)
+    if not is_plain_id(text):
+        raise InvalidInputError(
+            f"{field} must be 1-255 ASCII letters, digits, '-' or '_', not {text!r:.80}"
+        )
+    return text
+
+
+def require_idempotency_id(given: object) -> str:
+    """Take 1-255 bytes of text."""
+    text = require_text(given, "idempotency_id")
+    if not 1 <= len(text.encode()) <= 255:
+        raise InvalidInputError("idempotency_id must be 1-255 bytes long")
+    return text
+
+
+def require_record_size(size: int, what: str) -> None:
+    """Refuse an event or a control record that is too large."""
+    if size > MAX_RECORD_BYTES:
+        raise InvalidInputError(f"{what} is over the limit of 64 MiB; stage it as an object")

@@ -1,0 +1,1 @@
+"""The control aggregate: a session's lifecycle, commands and stops."""

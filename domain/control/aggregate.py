@@ -1,0 +1,177 @@
+"""The control aggregate. Each event carries its subject's whole new record, so the last wins."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import NamedTuple, TypeAlias
+
+from kcode_session_history.domain.control.checkpoints import without_snapshots
+from kcode_session_history.domain.control.records import (
+    CommandStatus,
+    SessionCommand,
+    SessionRecord,
+    StopRequest,
+    StopStatus,
+    source_idempotency_id,
+)
+from kcode_session_history.domain.errors import CorruptionError, NotFoundError
+
+
+@dataclass(frozen=True, slots=True)
+class ForeignRecord:
+    """A record of a kind that this version does not know. It is kept as it came."""
+
+    json: bytes
+
+
+Subject: TypeAlias = SessionRecord | SessionCommand | StopRequest | ForeignRecord
+
+
+class Change(NamedTuple):
+    """What a decision gives: the name of what happened, and the record that results."""
+
+    name: str
+    subject: Subject
+
+
+@dataclass(frozen=True, slots=True)
+class ControlEvent:
+    """A change, at its place in a session's journal."""
+
+    originator_id: str
+    originator_version: int
+    name: str
+    recorded_at: str
+    subject: Subject
+
+
+class Key(NamedTuple):
+    """Something that leads to a session: `kind` says what sort of ID `value` is."""
+
+    kind: str
+    value: str
+
+
+@dataclass(slots=True)
+class Control:
+    """One session's lifecycle, commands and stops."""
+
+    session_id: str
+    version: int = 0
+    commands: dict[str, SessionCommand] = field(default_factory=dict)
+    stops: dict[str, StopRequest] = field(default_factory=dict)
+    foreign: list[ForeignRecord] = field(default_factory=list)
+    last_sequence: int = 0
+    compactable: bool = False
+    """Whether the journal holds anything that compaction would drop."""
+    new_keys: list[Key] = field(default_factory=list)
+    """The keys that the catalog has not been told of yet."""
+    _record: SessionRecord | None = None
+    _replays: dict[Key, str] = field(default_factory=dict)
+    _queue: list[tuple[int, str]] = field(default_factory=list)
+    _pending_stops: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def exists(self) -> bool:
+        """Whether there is a lifecycle record."""
+        return self._record is not None
+
+    @property
+    def record(self) -> SessionRecord:
+        """The latest lifecycle record."""
+        if self._record is None:
+            raise NotFoundError(f"session {self.session_id} does not exist")
+        return self._record
+
+    @property
+    def command_head(self) -> SessionCommand | None:
+        """The earliest unfinished command."""
+        while self._queue:
+            command = self.commands[self._queue[0][1]]
+            if command.status is not CommandStatus.COMPLETE:
+                return command
+            heappop(self._queue)
+        return None
+
+    @property
+    def stop_head(self) -> StopRequest | None:
+        """The earliest pending stop."""
+        return next((self.stops[key] for key in self._pending_stops), None)
+
+    def unfinished_commands(self) -> list[SessionCommand]:
+        """List the commands that are not complete, in sequence."""
+        queued = (self.commands[key] for _, key in sorted(self._queue))
+        return [command for command in queued if command.status is not CommandStatus.COMPLETE]
+
+    def replayed_command(self, idempotency_id: str) -> SessionCommand | None:
+        """Find the command that an idempotency ID made."""
+        return self.commands.get(self._replays.get(Key("command", idempotency_id), ""))
+
+    def replayed_stop(self, idempotency_id: str) -> StopRequest | None:
+        """Find the stop that an idempotency ID made."""
+        return self.stops.get(self._replays.get(Key("stop", idempotency_id), ""))
+
+    def snapshot(self) -> list[Change]:
+        """Give the fewest changes that lead to this state."""
+        subjects: list[Subject] = [self.record, *self.commands.values(), *self.stops.values()]
+        subjects += self.foreign
+        return [Change("compacted", subject) for subject in subjects]
+
+    def evolve(self, events: Iterable[ControlEvent]) -> "Control":
+        """Take in events that are already stored."""
+        for event in events:
+            match event.subject:
+                case SessionRecord() as record:
+                    self._take_record(record)
+                case SessionCommand() as command:
+                    self._take_command(command)
+                case StopRequest() as stop:
+                    self._take_stop(stop)
+                case foreign:
+                    self.foreign.append(foreign)
+            self.version = event.originator_version
+        return self
+
+    def _take_record(self, record: SessionRecord) -> None:
+        if record.id != self.session_id:
+            raise CorruptionError(f"the journal of {self.session_id} is that of {record.id!r:.80}")
+        state = without_snapshots(record.state)
+        self.compactable |= self.exists or state is not record.state
+        if not self.exists:
+            self.new_keys += idempotency_keys(
+                state.get("startIdempotencyId"), state.get("ingressSource")
+            )
+        self._record = record if state is record.state else record.changed(state=state)
+
+    def _take_command(self, command: SessionCommand) -> None:
+        if command.id in self.commands:
+            self.compactable = True
+        else:
+            self.new_keys.append(Key("command", command.id))
+            self._replays.setdefault(Key("command", command.idempotency_id), command.id)
+            self.last_sequence = max(self.last_sequence, command.sequence)
+            heappush(self._queue, (command.sequence, command.id))
+        self.commands[command.id] = command
+
+    def _take_stop(self, stop: StopRequest) -> None:
+        if stop.id in self.stops:
+            self.compactable = True
+        else:
+            self.new_keys.append(Key("stop", stop.id))
+            if stop.idempotency_id is not None:
+                self._replays.setdefault(Key("stop", stop.idempotency_id), stop.id)
+        self.stops[stop.id] = stop
+        if stop.status is StopStatus.PENDING:
+            self._pending_stops[stop.id] = None
+        else:
+            self._pending_stops.pop(stop.id, None)
+        # The command's own record follows in the same write, but a crash may tear that off.
+        command = self.commands.get(stop.command_id or "")
+        if command and not command.cancel_requested:
+            self.commands[command.id] = command.changed(cancel_requested=True)
+
+
+def idempotency_keys(start_id: object, ingress_source: object) -> list[Key]:
+    """Give the keys by which a replayed start or source finds its session."""
+    found = {"start": start_id, "source": source_idempotency_id(ingress_source)}
+    return [Key(kind, value) for kind, value in found.items() if isinstance(value, str)]

@@ -1,0 +1,74 @@
+"""Completion receipts: what goes into one, and how a completed session looks."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from kcode_session_history.domain.checks import require_filled
+from kcode_session_history.domain.control import checkpoints
+from kcode_session_history.domain.control.aggregate import Key, idempotency_keys
+from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
+from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+from kcode_session_history.domain.json_values import freeze, freeze_parsed
+from kcode_session_history.domain.times import spell_exactly
+
+
+def keys_of(receipt: CompletionReceipt) -> list[Key]:
+    """Give every key that finds a receipt."""
+    keys = [Key("archive", receipt.session_object_id)]
+    if receipt.session_id is not None:
+        keys.append(Key("session", receipt.session_id))
+    return keys + idempotency_keys(receipt.start_idempotency_id, receipt.ingress_source)
+
+
+def admit(given: object, session_id: str) -> CompletionReceipt:
+    """Check the form of a receipt that a caller brings."""
+    fields = dict(given) if isinstance(given, CompletionReceipt) else given
+    receipt = CompletionReceipt.model_validate(freeze(fields, "receipt"))
+    require_filled(receipt.session_object_id, "session_object_id")
+    for archive_id in (*receipt.node_ids.values(), *receipt.object_ids.values()):
+        require_filled(archive_id, "each ID in node_ids and object_ids")
+    if receipt.session_id not in (None, session_id):
+        raise InvalidInputError(f"the receipt is for session {receipt.session_id!r:.80}")
+    return receipt
+
+
+def check_covers(receipt: CompletionReceipt, sealed: bool, objects: Iterable[str]) -> None:
+    """Refuse a caller's receipt unless its archive can hold all that completion deletes."""
+    if not sealed:
+        raise ConflictError("seal the session before you archive it and bring a receipt")
+    if missing := [name for name in objects if name not in receipt.object_ids]:
+        raise ConflictError(f"the receipt's object_ids leaves out {', '.join(missing[:5])}")
+
+
+def filled_in(
+    receipt: CompletionReceipt, record: SessionRecord, now: datetime
+) -> CompletionReceipt:
+    """Add what the session's record knows, so that replays still find it afterwards."""
+    start_id = record.state.get("startIdempotencyId")
+    return receipt.changed(
+        session_id=record.id,
+        session_type=receipt.session_type or checkpoints.session_type(record),
+        created_at=receipt.created_at or record.started_at,
+        committed_at=receipt.committed_at or spell_exactly(now),
+        ingress_source=record.state.get("ingressSource"),
+        start_idempotency_id=start_id if isinstance(start_id, str) else None,
+    )
+
+
+def as_record(receipt: CompletionReceipt) -> SessionRecord:
+    """Give the record of a completed session. It goes by its archive's ID."""
+    state = {
+        "sessionId": receipt.session_id,
+        "sessionType": receipt.session_type,
+        "sessionObjectId": receipt.session_object_id,
+        "commitReceipt": receipt.to_dict(),
+    }
+    record = SessionRecord(
+        id=receipt.session_object_id,
+        phase=Phase.COMPLETE,
+        started_at=receipt.created_at or "",
+        updated_at=receipt.committed_at or "",
+        state={},
+        version=1,
+    )
+    return record.changed(state=freeze_parsed(state))

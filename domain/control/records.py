@@ -1,0 +1,182 @@
+"""The records of a session's control state, with the JSON keys that the journal uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Generic, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from kcode_session_history.domain.json_values import FrozenDict
+from kcode_session_history.domain.values import (
+    NOTHING,
+    Count,
+    Flag,
+    Items,
+    Json,
+    JsonObject,
+    Text,
+    omitted_when,
+)
+
+T = TypeVar("T")
+
+
+class Phase(StrEnum):
+    """Where a session is in its lifecycle."""
+
+    ACTIVE = "active"
+    INGRESS_PENDING = "ingress_pending"
+    INGRESS_IN_PROGRESS = "ingress_in_progress"
+    INGRESS_FAILED = "ingress_failed"
+    COMPLETE = "complete"
+
+
+class CommandStatus(StrEnum):
+    """How far a command has come."""
+
+    PENDING = "pending"
+    PROCESSING = "processing"
+    COMPLETE = "complete"
+
+
+class StopStatus(StrEnum):
+    """Whether a stop has been acted on."""
+
+    PENDING = "pending"
+    COMPLETE = "complete"
+
+
+class StopScope(StrEnum):
+    """What a stop asks to end."""
+
+    TURN = "turn"
+    SESSION = "session"
+    SELF_TIME_RUN = "self-time-run"
+
+
+class Record(BaseModel):
+    """A frozen record that keeps the keys that it does not know."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="allow", validate_by_name=True, serialize_by_alias=True
+    )
+    __pydantic_extra__: dict[str, Json] = Field(init=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give the record as JSON, with its stored keys."""
+        return self.model_dump(mode="json")
+
+    def changed(self, **fields: Any) -> Self:
+        """Give a copy with other fields. They are trusted, not validated."""
+        return self.model_copy(update=fields)
+
+
+class CamelRecord(Record):
+    """A record whose stored keys are in camelCase."""
+
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class IngressFailure(CamelRecord):
+    """The diagnostic of one failed attempt."""
+
+    attempt: Count = 0
+    at: Text = ""
+    stage: Text = ""
+    code: Text | None = None
+    message: Text = ""
+    rounds_used: Count | None = None
+    context_tokens: Count | None = None
+    context_window_tokens: Count | None = None
+
+
+class SessionRecord(Record):
+    """A session's lifecycle. `state` is its checkpoint, and times are RFC 3339 text."""
+
+    id: Text
+    phase: Phase
+    started_at: Text
+    updated_at: Text
+    state: JsonObject
+    provenance_id: Text | None = None
+    version: Count
+    last_user_message_at: Text | None = None
+    ended_at: Text | None = None
+    ingress_failure_count: Count = 0
+    ingress_failures: Items[IngressFailure] = Field(default_factory=lambda: NOTHING)
+    ingress_next_attempt_at: Text | None = None
+    claimed_by: Text | None = omitted_when(None)
+    """Names the open history that holds the writer lane."""
+    ingress_interruptions: Count = omitted_when(0)
+    """How many claimers in a row have died on this session."""
+    completing: Flag = omitted_when(False)
+    """Whether the ingress work is done and only the archiving is left."""
+
+
+class SessionCommand(CamelRecord):
+    """Something that a client asked a session to do."""
+
+    id: Text
+    conversation_id: Text
+    sequence: Count
+    kind: Text
+    payload: Json = None
+    status: CommandStatus
+    cancel_requested: Flag = False
+    outcome: Json = None
+    created_at: Text
+    processing_started_at: Text | None = None
+    completed_at: Text | None = None
+    idempotency_id: Text
+    claimed_by: Text | None = omitted_when(None)
+    """Names the open history that is processing the command."""
+
+
+class StopRequest(CamelRecord):
+    """A request to stop a turn, a session or a self-time run."""
+
+    id: Text
+    session_id: Text
+    scope: StopScope
+    status: StopStatus = StopStatus.PENDING
+    outcome: Json = None
+    requested_at: Text | None = None
+    completed_at: Text | None = None
+    idempotency_id: Text | None = None
+    command_id: Text | None = omitted_when(None)
+    """The command that this stop cancelled."""
+    after_source_ended: Flag = omitted_when(False)
+    """Whether the session had already left `active`, so that the stop is meant for ingress."""
+
+
+class CompletionReceipt(CamelRecord):
+    """The permanent trace of a completed session. `session_object_id` is its archive's ID."""
+
+    transaction_id: Text | None = None
+    session_object_id: Text
+    session_id: Text | None = None
+    session_type: Text | None = None
+    created_at: Text | None = None
+    committed_at: Text | None = None
+    ingress_source: Json = omitted_when(None)
+    node_ids: JsonObject = Field(default_factory=FrozenDict)
+    object_ids: JsonObject = Field(default_factory=FrozenDict)
+    start_idempotency_id: Text | None = omitted_when(None)
+    control_object_id: Text | None = omitted_when(None)
+    """The archive ID of the final control records and the objects' descriptions."""
+
+
+@dataclass(frozen=True, slots=True)
+class Created(Generic[T]):
+    """The answer to an idempotent call. `created` is false when it was a replay."""
+
+    value: T
+    created: bool
+
+
+def source_idempotency_id(source: object) -> str | None:
+    """Get the idempotency ID out of an `ingressSource`."""
+    found = source.get("idempotencyId") if isinstance(source, Mapping) else None
+    return found if isinstance(found, str) else None

@@ -1,0 +1,49 @@
+"""Times as text. Stored times keep their spelling, and are compared as instants."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import TypeAlias
+
+from kcode_session_history.domain.checks import require_text
+from kcode_session_history.domain.errors import InvalidInputError
+
+Clock: TypeAlias = Callable[[], datetime]
+
+DISTANT_PAST = -(2**62)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def spell(moment: datetime, precision: str = "seconds") -> str:
+    """Write an aware time in RFC 3339, in UTC."""
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise InvalidInputError(f"a time must be a datetime with a time zone, not {moment!r}")
+    try:
+        return moment.astimezone(UTC).isoformat("T", precision)[:-6] + "Z"
+    except OverflowError:
+        raise InvalidInputError(f"{moment} is out of range in UTC") from None
+
+
+def spell_exactly(moment: datetime) -> str:
+    """Write a time that others are ordered by."""
+    return spell(moment, "microseconds")
+
+
+def time_text(given: str | datetime, field: str) -> str:
+    """Take a caller's time: text as it is, a `datetime` to the second."""
+    return spell(given) if isinstance(given, datetime) else require_text(given, field)
+
+
+def parse(text: str) -> datetime | None:
+    """Read a time that has an offset. Anything else gives `None`."""
+    try:
+        moment = datetime.fromisoformat(text.upper())
+        return moment.astimezone(UTC) if moment.tzinfo else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def instant(time: str | datetime | None) -> int:
+    """Give microseconds since 1970. A missing or unreadable time is before all others."""
+    moment = parse(time) if isinstance(time, str) else time
+    return DISTANT_PAST if moment is None else (moment - _EPOCH) // _MICROSECOND

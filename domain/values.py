@@ -1,0 +1,84 @@
+"""The building blocks of value types: field types, and the decorators that declare a value."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Self, TypeVar, dataclass_transform, get_args
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    StrictBool,
+    StrictStr,
+)
+from pydantic.alias_generators import to_camel
+from pydantic.dataclasses import dataclass
+from pydantic_core import CoreSchema, core_schema
+
+from kcode_session_history.domain.json_values import FrozenList, freeze, freeze_parsed
+
+T = TypeVar("T")
+
+MAX_COUNT = 2**64 - 1
+NOTHING: Sequence[Any] = FrozenList()
+
+
+def _json_schema(_: Any, __: GetCoreSchemaHandler) -> CoreSchema:
+    return core_schema.json_or_python_schema(
+        json_schema=core_schema.no_info_after_validator_function(
+            freeze_parsed, core_schema.any_schema()
+        ),
+        python_schema=core_schema.no_info_after_validator_function(
+            freeze, core_schema.any_schema()
+        ),
+    )
+
+
+def _json_object_schema(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    steps = [core_schema.dict_schema(), _json_schema(source, handler)]
+    return core_schema.json_or_python_schema(
+        json_schema=core_schema.no_info_after_validator_function(freeze_parsed, steps[0]),
+        python_schema=core_schema.chain_schema(steps),
+    )
+
+
+def _items_schema(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    return core_schema.no_info_after_validator_function(
+        lambda items: FrozenList(items) if items else NOTHING,
+        core_schema.list_schema(handler.generate_schema(get_args(source)[0])),
+    )
+
+
+Text = StrictStr
+Flag = StrictBool
+Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
+Json = Annotated[Any, GetPydanticSchema(_json_schema)]
+JsonObject = Annotated[Mapping[str, Any], GetPydanticSchema(_json_object_schema)]
+Items = Annotated[Sequence[T], GetPydanticSchema(_items_schema)]
+
+
+class Value:
+    """The base of the frozen value types."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        # A real copy would thaw the JSON inside, and the state could then be changed through it.
+        return self
+
+
+def omitted_when(default: Any, **options: Any) -> Any:
+    """Declare a field that is left out of the JSON while it has its default."""
+    return Field(default=default, exclude_if=lambda value: value == default, **options)
+
+
+@dataclass_transform(frozen_default=True)
+def value(*, camel: bool = False, kw_only: bool = False) -> Callable[[type[T]], type[T]]:
+    """Declare a frozen, validated value. Slots keep the garbage collector's work small."""
+    config = ConfigDict(
+        alias_generator=to_camel if camel else None,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        extra="forbid",
+    )
+    return dataclass(frozen=True, slots=True, kw_only=kw_only, config=config)  # type: ignore[return-value]
