@@ -1,0 +1,1 @@
+"""The ports that a store implements, and the services that compose the aggregates over them."""

@@ -1,0 +1,82 @@
+"""An open store with its streams and its settings: what every service works on."""
+
+from collections.abc import Callable
+from datetime import datetime
+from uuid import UUID
+
+from kcode_session_history.application.ports import Archive, Store
+from kcode_session_history.application.streams import Codec, LogCodec, Stream
+from kcode_session_history.domain import times
+from kcode_session_history.domain.chatend.cost import Pricing
+from kcode_session_history.domain.control.aggregate import ControlEvent
+from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.retry import RetryPolicy
+from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+
+
+class Backend:
+    """A store, and the things that the domain must be handed: time, IDs and policies."""
+
+    def __init__(
+        self,
+        store: Store,
+        log_codec: LogCodec,
+        journal_codec: Codec[ControlEvent, ControlEvent],
+        *,
+        clock: times.Clock,
+        ids: Callable[[], UUID | str],
+        retry_policy: RetryPolicy,
+        pricing: Pricing,
+        archive: Archive,
+    ) -> None:
+        self.store = store
+        self.log_codec = log_codec
+        self.journal_codec = journal_codec
+        self.log = Stream(log_codec, store.logs)
+        self.journal = Stream(journal_codec, store.journals)
+        self.clock = clock
+        self.retry_policy = retry_policy
+        self.pricing = pricing
+        self.archive = archive
+        self.closed = False
+        self._ids = ids
+
+    def now(self) -> datetime:
+        """Read the clock."""
+        moment = self.clock()
+        if not isinstance(moment, datetime) or moment.utcoffset() is None:
+            raise InvalidInputError("the clock must return a datetime with a time zone")
+        return moment
+
+    def time_text(self, given: str | datetime | None, field: str = "recorded_at") -> str:
+        """Take a caller's time, or else the clock's."""
+        return times.spell(self.clock()) if given is None else times.time_text(given, field)
+
+    def new_id(self) -> str:
+        """Make the ID of a session, a command or a stop."""
+        return require_uuid(str(self._ids()), "a generated ID")
+
+    def holder(self, claimant: str | None) -> Holder:
+        """Tell whose a claim is."""
+        return Holder.NOBODY if claimant is None else self.store.holder(claimant)
+
+    def require_open(self) -> None:
+        """Refuse any use after `close`."""
+        if self.closed:
+            raise ConflictError("the session history is closed")
+
+    def require_writable(self) -> None:
+        """Refuse a write to a closed or read-only store."""
+        self.require_open()
+        if self.store.read_only:
+            raise ConflictError("the session history is open read-only")
+
+
+def require_uuid(text: str, field: str) -> str:
+    """Take a UUID in its usual spelling."""
+    try:
+        if str(UUID(text)) == text.lower():
+            return text
+    except ValueError:
+        pass
+    raise InvalidInputError(f"{field} must be a UUID, not {text!r:.80}")

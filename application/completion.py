@@ -1,0 +1,161 @@
+"""Completes sessions. Nothing is deleted until the archive and the receipt are durable."""
+
+import time
+from contextlib import suppress
+
+from kcode_session_history.application.archives import archive_chunks
+from kcode_session_history.application.final_records import ArchivedObject, FinalRecords
+from kcode_session_history.application.lifecycle import LANE, Lifecycle, require_claimed
+from kcode_session_history.application.open_log import OpenLog
+from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.checks import require_id, require_seconds, validating
+from kcode_session_history.domain.control import checkpoints, lifecycle, receipts
+from kcode_session_history.domain.control.aggregate import Change, Control, Key
+from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
+from kcode_session_history.domain.errors import ConflictError, SessionHistoryError
+
+_LANE_POLL_SECONDS = 0.005
+
+
+class Completion(Lifecycle):
+    """The only way in which a session's files go."""
+
+    @validating
+    def complete(
+        self,
+        id: str,
+        receipt: CompletionReceipt | None = None,
+        *,
+        expected_version: int | None = None,
+    ) -> CompletionReceipt:
+        """Repair, seal and archive a session, list its receipt, and only then delete it.
+
+        It takes a session whose ingress we have claimed, or an active, autonomous one. If you
+        archive it yourself, seal it first, and bring a receipt that names every staged object.
+        """
+        self._backend.require_writable()
+        if receipt is not None:
+            receipt = receipts.admit(receipt, require_id(id, "id"))
+            listed = self._store.receipts.find(Key("archive", receipt.session_object_id))
+            if listed:
+                return _ours(listed, id)
+        with self._controls.edit(id, "complete", expected_version) as control:
+            record = control.record
+            lifecycle.complete(record, self._backend.now(), self._holder(record))
+        with self._borrow_log(record) as log:
+            if receipt is None:
+                self._mark_completing(id)
+            else:
+                receipts.check_covers(receipt, log.sealed, log.objects)
+            log.reusable = False
+            with self._store.transaction():
+                archived = receipt or self._archive(record, log)
+                listed = self._commit(log, archived, expected_version, keep_records=not receipt)
+        self._controls.forget(id)
+        self._digests.forget(id)
+        return listed
+
+    def finish(self, id: str, *, timeout: float = 30) -> CompletionReceipt:
+        """End, claim and complete a session, with no ingress work.
+
+        It takes an active session with no unfinished command, or a pending one that is due. It
+        waits up to `timeout` seconds for the writer lane, and writes nothing until it has it.
+        """
+        deadline = time.monotonic() + require_seconds(timeout, "timeout")
+        with self._controls.edit(id, "finish") as control:
+            record = control.record
+            if record.phase is Phase.ACTIVE:
+                lifecycle.check_idle(control)
+            elif not self._abandoned(record):
+                lifecycle.check_due(record, self._backend.now(), "finish")
+        with self._borrow_log(record):
+            pass  # a damaged log is refused before the session is ended
+        while not (claimed := self._claim_if_free(id)):
+            if time.monotonic() >= deadline:
+                reason = f"the writer lane was still taken after {timeout:g} s"
+                raise lifecycle.refusal(id, record.phase, "finish", reason)
+            time.sleep(_LANE_POLL_SECONDS)
+        require_claimed(claimed, "finish")
+        try:
+            return self.complete(id)
+        except BaseException:
+            with suppress(SessionHistoryError):
+                self.release_ingress(id)
+            raise
+
+    def receipts(self) -> list[CompletionReceipt]:
+        """List the receipts of all completed sessions, in commit order."""
+        self._backend.require_open()
+        return self._store.receipts.all()
+
+    def _claim_if_free(self, session_id: str) -> SessionRecord | None:
+        with self._store.named_lock(LANE):
+            if any(holder.alive for _, holder in self._claims()):
+                return None
+            return self._claim_lane(session_id, "finish")
+
+    def _mark_completing(self, session_id: str) -> None:
+        """Tell the next claimer, should we die, that the ingress work must not be done again."""
+        with self._controls.edit(session_id, "complete") as control:
+            record = control.record
+            if record.phase is Phase.INGRESS_IN_PROGRESS and not record.completing:
+                self._controls.save(control, Change("completing", record.changed(completing=True)))
+
+    def _archive(self, record: SessionRecord, log: OpenLog) -> CompletionReceipt:
+        while not log.sealed:
+            length = log.length
+            try:
+                log.commit(Draft.repair_unfinished_tools, self._backend.time_text(None))
+                log.seal()
+            except ConflictError:
+                log.refresh()
+                if log.length == length and not log.sealed:
+                    raise
+        put = self._backend.archive.put
+        object_ids = {str(pending_id): put(log.read(pending_id)) for pending_id in log.objects}
+        with_state = checkpoints.stored_metadata(record) is not None
+        archive_id = put(archive_chunks(log, with_state=with_state))
+        return CompletionReceipt(session_object_id=archive_id, object_ids=object_ids)
+
+    def _commit(
+        self,
+        log: OpenLog,
+        receipt: CompletionReceipt,
+        expected_version: int | None,
+        *,
+        keep_records: bool,
+    ) -> CompletionReceipt:
+        # Checked again: the lock was let go while the archive was written.
+        with self._controls.edit(log.id, "complete", expected_version) as control:
+            now = self._backend.now()
+            last = lifecycle.complete(control.record, now, self._holder(control.record))
+            receipt = receipts.filled_in(receipt, last, now)
+            if keep_records:
+                records = _final_records(control, last, log).model_dump_json().encode()
+                receipt = receipt.changed(control_object_id=self._backend.archive.put([records]))
+            objects = [pending_id.number for pending_id in log.objects]
+            listed = _ours(self._store.commit(receipt, objects), log.id)
+            self._store.catalog.drop(log.id)
+        return listed
+
+
+def _ours(listed: CompletionReceipt, session_id: str) -> CompletionReceipt:
+    if listed.session_id != session_id:
+        raise ConflictError(
+            f"the archive ID {listed.session_object_id!r:.80} belongs to another session"
+        )
+    return listed
+
+
+def _final_records(control: Control, last: SessionRecord, log: OpenLog) -> FinalRecords:
+    described = {str(pending_id): log.describe(pending_id) for pending_id in log.objects}
+    return FinalRecords(
+        lifecycle=last,
+        commands=list(control.commands.values()),
+        stops=list(control.stops.values()),
+        other_records=[record.json.decode() for record in control.foreign],
+        objects={
+            name: ArchivedObject(file_name=it.file_name, media_type=it.media_type, size=it.size)
+            for name, it in described.items()
+        },
+    )

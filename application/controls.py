@@ -1,0 +1,181 @@
+"""The repository of control aggregates. It keeps them, and the catalog, up to date."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from threading import Lock
+
+from eventsourcing.application import LRUCache
+
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.ports import Catalog, Listing
+from kcode_session_history.domain.checks import require_id, require_text
+from kcode_session_history.domain.control import lifecycle
+from kcode_session_history.domain.control.aggregate import Change, Control, ControlEvent, Key
+from kcode_session_history.domain.control.records import CompletionReceipt, Phase
+from kcode_session_history.domain.errors import (
+    CorruptionError,
+    NotFoundError,
+    UnsupportedFormatError,
+)
+from kcode_session_history.domain.times import spell_exactly
+
+logger = logging.getLogger("kcode_session_history")
+
+DAMAGE = (CorruptionError, UnsupportedFormatError)
+
+
+class CompletedError(NotFoundError):
+    """The session is no longer in progress. Services turn this into an answer or a conflict."""
+
+    def __init__(self, receipt: CompletionReceipt) -> None:
+        super().__init__(f"session {receipt.session_id or receipt.session_object_id} is complete")
+        self.receipt = receipt
+
+
+class Controls:
+    """Hands out each session's `Control`, current and under the session's lock."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.damaged: dict[str, str] = {}
+        """The sessions whose journals cannot be read, each with the reason."""
+        self._backend = backend
+        self._store = backend.store
+        self._cache: LRUCache[str, Control] = LRUCache(4096)
+        self._indexing = Lock()
+
+    def catalog(self) -> Catalog:
+        """Give the catalog, with every acknowledged write in it. Hold no session's lock."""
+        self._backend.require_open()
+        catalog = self._store.catalog
+        with self._indexing:
+            for session_id in catalog.outdated():
+                self._index_again(session_id)
+        return catalog
+
+    def receipt(self, session_or_archive_id: str) -> CompletionReceipt | None:
+        """Find a completed session."""
+        find = self._store.receipts.find
+        return find(Key("session", session_or_archive_id)) or find(
+            Key("archive", session_or_archive_id)
+        )
+
+    @contextmanager
+    def read(self, session_id: str) -> Iterator[Control]:
+        """Hold a session in progress. Raise `CompletedError` for a completed one."""
+        self._backend.require_open()
+        try:
+            require_id(session_id, "id")
+        except ValueError:
+            # An archive's ID can be any text, but never gets near a path.
+            if receipt := self.receipt(require_text(session_id, "id")):
+                raise CompletedError(receipt) from None
+            raise
+        with self.hold(session_id) as control:
+            if not control.exists:
+                receipt = self.receipt(session_id)
+                if receipt:
+                    raise CompletedError(receipt)
+                raise NotFoundError(f"session {session_id} does not exist")
+            yield control
+
+    @contextmanager
+    def edit(
+        self, session_id: str, trigger: str, expected_version: int | None = None
+    ) -> Iterator[Control]:
+        """Hold a session in order to change it."""
+        self._backend.require_writable()
+        try:
+            with self.read(session_id) as control:
+                lifecycle.check_version(control.record, expected_version)
+                yield control
+        except CompletedError:
+            raise lifecycle.refusal(session_id, Phase.COMPLETE, trigger) from None
+
+    @contextmanager
+    def hold(self, session_id: str) -> Iterator[Control]:
+        """Hold a session that may have no lifecycle record."""
+        control, version = None, None
+        try:
+            with self._store.lock(session_id):
+                control = self._load(session_id)
+                version = control.version
+                yield control
+        except BaseException:
+            # A transaction may have rolled back what the aggregate has taken in.
+            if control is None or control.version != version:
+                self.forget(session_id)
+            raise
+
+    def save(self, control: Control, *changes: Change) -> None:
+        """Store changes in one write, and only then apply them."""
+        events = self._events(control, changes)
+        self._backend.journal.append(events)
+        self._index(control.evolve(events))
+
+    def check_fits(self, session_id: str, change: Change) -> None:
+        """Refuse a change that is too large, before anything is written on its account."""
+        (event,) = self._events(Control(session_id), [change])
+        self._backend.journal_codec.to_stored_event(event)
+
+    def compact(self, session_id: str) -> None:
+        """Replace a journal with its snapshot."""
+        self.forget(session_id)
+        with self.read(session_id) as control:
+            if control.compactable:
+                events = self._events(control, control.snapshot())
+                encode = self._backend.journal_codec.to_stored_event
+                self._store.journals.replace([encode(event) for event in events])
+                compacted = Control(session_id).evolve(events)
+                control.version = compacted.version
+                self._cache.put(session_id, compacted)
+                self._index(compacted)
+
+    def forget(self, session_id: str) -> None:
+        """Drop a session from memory."""
+        with suppress(KeyError):
+            self._cache.get(session_id, evict=True)
+
+    def _load(self, session_id: str) -> Control:
+        # The receipt alone decides: a crash may have left a completed session's files behind.
+        if self._store.receipts.find(Key("session", session_id)):
+            self.forget(session_id)
+            return Control(session_id)
+        journal = self._backend.journal
+        try:
+            control = self._cache.get(session_id)
+        except KeyError:
+            control = journal.load(session_id, Control(session_id).evolve)
+            if control.exists:
+                self._cache.put(session_id, control)
+            return control
+        return control.evolve(journal.after(session_id, control.version))
+
+    def _index_again(self, session_id: str) -> None:
+        catalog = self._store.catalog
+        with self._store.lock(session_id):
+            try:
+                with self.hold(session_id) as control:
+                    if control.exists:
+                        self._index(control)
+                    else:
+                        catalog.drop(session_id)
+                self.damaged.pop(session_id, None)
+            except DAMAGE as error:
+                if session_id not in self.damaged:
+                    logger.error("session %s is damaged: %s", session_id, error)
+                self.damaged[session_id] = str(error)
+                catalog.drop(session_id)
+
+    def _index(self, control: Control) -> None:
+        heads = control.command_head, control.stop_head
+        listing = Listing(control.record, *heads, control.compactable)
+        self._store.catalog.put(listing, control.new_keys)
+        control.new_keys.clear()
+
+    def _events(self, control: Control, changes: Sequence[Change]) -> list[ControlEvent]:
+        now = spell_exactly(self._backend.now())
+        return [
+            ControlEvent(control.session_id, version, name, now, subject)
+            for version, (name, subject) in enumerate(changes, control.version + 1)
+        ]

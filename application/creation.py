@@ -1,0 +1,250 @@
+"""Makes sessions, and opens their logs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from eventsourcing.persistence import StoredEvent
+from pydantic_core import to_json
+
+from kcode_session_history.application.backend import require_uuid
+from kcode_session_history.application.controls import CompletedError
+from kcode_session_history.application.ports import LogHeader
+from kcode_session_history.application.service import Service
+from kcode_session_history.application.session import Session
+from kcode_session_history.application.streams import LogEntry
+from kcode_session_history.domain import times
+from kcode_session_history.domain.chatend.boxes import BoxOwner
+from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.evolve import Ledger
+from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.checks import (
+    check_storable,
+    coerce,
+    require_count,
+    require_filled,
+    require_idempotency_id,
+    require_mapping,
+    require_text,
+    validating,
+)
+from kcode_session_history.domain.control import checkpoints, lifecycle, receipts
+from kcode_session_history.domain.control.aggregate import Change, Key
+from kcode_session_history.domain.control.records import Created, Phase, SessionRecord
+from kcode_session_history.domain.errors import (
+    ConflictError,
+    CorruptionError,
+    InvalidInputError,
+    NotFoundError,
+)
+from kcode_session_history.domain.json_values import freeze
+
+MAX_DESCRIPTOR_BYTES = 64 * 1024
+
+
+class Creation(Service):
+    """The ways into a session."""
+
+    @validating
+    def create_session(
+        self,
+        *,
+        effective_context_tokens: int,
+        kind: SessionKind = SessionKind.CONVERSATION,
+        channel: object = None,
+        created_at: str | datetime | None = None,
+    ) -> Session:
+        """Make an active session with a new ID, and open it."""
+        metadata = self._new_metadata(kind, effective_context_tokens, channel, created_at)
+        state = checkpoints.first_state(metadata, checkpoints.type_of(metadata.kind), {})
+        self._create("start", metadata, state)
+        return self._open(metadata)
+
+    @validating
+    def open_session(self, session: str | SessionMetadata) -> Session:
+        """Open a session by its ID, or by its metadata if its record has none.
+
+        A log that has no lifecycle record is adopted: given its metadata, it becomes active.
+        """
+        if isinstance(session, SessionMetadata):
+            return self._open_with(session)
+        try:
+            with self._controls.read(session) as control:
+                metadata = checkpoints.stored_metadata(control.record)
+        except CompletedError:
+            raise lifecycle.refusal(session, Phase.COMPLETE, "open_session") from None
+        if metadata is None:
+            raise ConflictError(
+                f"session {session} has no chatendMetadata; pass its SessionMetadata to open it"
+            )
+        return self._open(metadata)
+
+    @validating
+    def start(
+        self,
+        *,
+        idempotency_id: str,
+        effective_context_tokens: int,
+        session_type: str = "conversation",
+        started_at: str | datetime | None = None,
+        channel: object = None,
+        state: Mapping[str, Any] | None = None,
+        duration_minutes: float | None = None,
+        custom_prompt: str | None = None,
+    ) -> Created[SessionRecord]:
+        """Make an active session, once for each idempotency ID.
+
+        `state` is its first checkpoint. A duration and a prompt go into it as `selfTimeIntent`.
+        """
+        key = Key("start", require_idempotency_id(idempotency_id))
+        kind = checkpoints.kind_of(require_filled(session_type, "session_type"))
+        started_at = self._backend.time_text(started_at, "started_at")
+        if times.parse(started_at) is None:
+            raise InvalidInputError(f"started_at must be an RFC 3339 time, not {started_at!r:.80}")
+        given = {} if state is None else dict(require_mapping(state, "state"))
+        if duration_minutes is not None or custom_prompt is not None:
+            given["selfTimeIntent"] = _intent(started_at, duration_minutes, custom_prompt)
+
+        def create() -> SessionRecord:
+            metadata = self._new_metadata(kind, effective_context_tokens, channel, started_at)
+            first = checkpoints.first_state(
+                metadata, session_type, given, startIdempotencyId=key.value
+            )
+            return self._create("start", metadata, first)
+
+        return self._once(key, create)
+
+    @validating
+    def enqueue_ingress(
+        self,
+        *,
+        idempotency_id: str,
+        text: str,
+        source_session_type: str,
+        effective_context_tokens: int,
+        metadata: object = None,
+        kind: SessionKind | None = None,
+        started_at: str | datetime | None = None,
+    ) -> Created[SessionRecord]:
+        """Queue a prepared source, such as a transcript, for ingress, once for each ID.
+
+        `metadata` is a small descriptor (64 KiB at most) that the receipt keeps. The kind is
+        `AUDIO_INGRESS` for a type that starts with `audio`, and otherwise `HISTORY_INGRESS`.
+        """
+        key = Key("source", require_idempotency_id(idempotency_id))
+        require_filled(text, "text")
+        is_audio = require_filled(source_session_type, "source_session_type").startswith("audio")
+        kind = kind or (SessionKind.AUDIO_INGRESS if is_audio else SessionKind.HISTORY_INGRESS)
+        source = {"idempotencyId": key.value, "metadata": freeze(metadata, "metadata")}
+        if len(to_json(source["metadata"])) > MAX_DESCRIPTOR_BYTES:
+            raise InvalidInputError("metadata is over 64 KiB; put the source itself in text")
+
+        def create() -> SessionRecord:
+            about = self._new_metadata(kind, effective_context_tokens, None, started_at)
+            draft = Draft(Ledger(about), about.created_at)
+            draft.create_box("Source", BoxOwner.USER, text)
+            entry = LogEntry(about.session_id, draft.events[0])
+            state = checkpoints.first_state(about, source_session_type, {}, ingressSource=source)
+            first = self._backend.log_codec.to_stored_event(entry)
+            return self._create("enqueue_ingress", about, state, [first])
+
+        return self._once(key, create)
+
+    def _new_metadata(
+        self, kind: SessionKind, size: int, channel: object, created_at: str | datetime | None
+    ) -> SessionMetadata:
+        self._backend.require_writable()
+        return SessionMetadata(
+            kind=coerce(SessionKind, kind),
+            effective_context_tokens=require_count(size, "effective_context_tokens", 1),
+            channel=freeze(channel, "channel"),
+            created_at=require_filled(
+                self._backend.time_text(created_at, "created_at"), "created_at"
+            ),
+            session_id=self._backend.new_id(),
+        )
+
+    def _once(self, key: Key, create: Callable[[], SessionRecord]) -> Created[SessionRecord]:
+        if found := self._replayed(key):
+            return Created(found, created=False)
+        self._backend.require_writable()
+        with self._store.named_lock("creation"):
+            found = self._replayed(key)
+            return Created(found or create(), created=found is None)
+
+    def _replayed(self, key: Key) -> SessionRecord | None:
+        # In this order, because completion lists the receipt before it leaves the catalog.
+        if session_id := self._controls.catalog().find(key):
+            with self._controls.hold(session_id) as control:
+                if control.exists:
+                    return control.record
+        receipt = self._store.receipts.find(key)
+        return receipts.as_record(receipt) if receipt else None
+
+    def _create(
+        self,
+        trigger: str,
+        metadata: SessionMetadata,
+        state: Mapping[str, Any],
+        events: Sequence[StoredEvent] = (),
+        add_objects: Callable[[], None] = lambda: None,
+    ) -> SessionRecord:
+        """Write the log, and only then the record that makes the session known."""
+        session_id = metadata.session_id
+        change = Change(
+            trigger, record := lifecycle.begin(trigger, metadata, state, self._backend.now())
+        )
+        self._controls.check_fits(session_id, change)
+        if self._controls.receipt(session_id):
+            raise ConflictError(f"the ID {session_id} belongs to a completed session")
+        try:
+            with self._store.transaction():
+                self._store.logs.create(LogHeader(session_id, metadata.created_at), events)
+                with self._controls.hold(session_id) as control:
+                    add_objects()
+                    self._controls.save(control, change)
+        except BaseException:
+            self._controls.forget(session_id)
+            raise
+        return record
+
+    def _open(self, metadata: SessionMetadata) -> Session:
+        self._store.logs.reopen(metadata.session_id)
+        try:
+            return Session(self._logs.take(metadata), self._logs.give_back)
+        except NotFoundError:
+            raise self._why_no_log(metadata.session_id) from None
+
+    def _open_with(self, metadata: SessionMetadata) -> Session:
+        session_id = require_uuid(metadata.session_id, "session_id")
+        check_storable(metadata)
+        require_count(metadata.effective_context_tokens, "effective_context_tokens", 1)
+        self._backend.require_open()
+        if self._controls.receipt(session_id):
+            raise lifecycle.refusal(session_id, Phase.COMPLETE, "open_session")
+        session = self._open(metadata)
+        with self._controls.hold(session_id) as control:
+            if not (control.exists or self._store.read_only or self._controls.receipt(session_id)):
+                state = checkpoints.first_state(metadata, checkpoints.type_of(metadata.kind), {})
+                record = lifecycle.begin("start", metadata, state, self._backend.now())
+                self._controls.save(control, Change("adopt", record))
+        return session
+
+    def _why_no_log(self, session_id: str) -> Exception:
+        with self._controls.hold(session_id) as control:
+            if control.exists:
+                return CorruptionError(f"the log of session {session_id} is missing")
+        if self._controls.receipt(session_id):
+            return lifecycle.refusal(session_id, Phase.COMPLETE, "open_session")
+        return NotFoundError(f"session {session_id} does not exist")
+
+
+def _intent(requested_at: str, minutes: float | None, prompt: str | None) -> dict[str, Any]:
+    if minutes is not None and (type(minutes) not in (int, float) or not 0 < minutes < math.inf):
+        raise InvalidInputError("duration_minutes must be a positive number")
+    return {
+        "requestedAt": requested_at,
+        "durationMinutes": minutes,
+        "customPrompt": None if prompt is None else require_text(prompt, "custom_prompt"),
+    }

@@ -1,0 +1,80 @@
+"""The few facts about each log that a listing shows, gathered without replaying it."""
+
+from dataclasses import dataclass, field
+from threading import Lock
+
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.controls import DAMAGE, logger
+from kcode_session_history.domain.chatend.events import BoxCreated, allocates_object
+from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.errors import NotFoundError
+
+TITLE_LENGTH = 512
+
+
+@dataclass(slots=True)
+class Digest:
+    """A log's counts, its first user message, and what is wrong with it, if anything."""
+
+    event_count: int = 0
+    box_count: int = 0
+    title: str | None = None
+    objects: list[EventId] = field(default_factory=list)
+    damage: str | None = None
+    stamp: object = None
+
+
+class Digests:
+    """Reads each event once, and afterwards only what was appended."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._digests: dict[str, Digest] = {}
+        self._reported: set[tuple[str, str]] = set()
+        self._lock = Lock()
+
+    def get(self, session_id: str) -> Digest:
+        """Bring a log's digest up to date. Damage is reported in it, not raised."""
+        with self._lock:
+            known = self._digests.get(session_id) or Digest()
+            try:
+                digest = self._update(session_id, known)
+            except (*DAMAGE, NotFoundError) as error:
+                digest = Digest(damage=str(error))
+            self._digests[session_id] = digest
+        return digest
+
+    def report(self, session_id: str, damage: str) -> None:
+        """Log a session's damage, once."""
+        if (session_id, damage) not in self._reported:
+            self._reported.add((session_id, damage))
+            logger.error("session %s is damaged: %s", session_id, damage)
+
+    def forget(self, session_id: str) -> None:
+        """Drop a completed session."""
+        self._digests.pop(session_id, None)
+
+    def _update(self, session_id: str, known: Digest) -> Digest:
+        store, codec = self._backend.store, self._backend.log_codec
+        digest = Digest()
+        if known.event_count:
+            info = store.logs.info(session_id)
+            unchanged = (info.length, info.stamp) == (known.event_count, known.stamp)
+            if unchanged or info.length > known.event_count:
+                digest = Digest(known.event_count, known.box_count, known.title, [*known.objects])
+        for stored in store.logs.select_events(session_id, gt=digest.event_count):
+            digest.event_count += 1
+            if digest.title is not None and codec.is_message(stored):
+                digest.box_count += 1
+                continue
+            kind = codec.to_domain_event(stored).kind
+            if isinstance(kind, BoxCreated):
+                digest.box_count += 1
+                if digest.title is None and kind.owner.kind == "user":
+                    digest.title = kind.content.text[:TITLE_LENGTH]
+            elif allocates_object(kind):
+                digest.objects.append(stored.originator_version)
+        digest.stamp = store.logs.info(session_id).stamp
+        for event_id in digest.objects:
+            store.objects.describe(session_id, event_id)
+        return digest

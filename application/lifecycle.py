@@ -1,0 +1,212 @@
+"""Moves sessions through their lifecycle, and schedules the single writer lane."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from kcode_session_history.application.service import Service
+from kcode_session_history.domain.checks import (
+    require_filled,
+    require_text,
+    validating,
+)
+from kcode_session_history.domain.control import lifecycle
+from kcode_session_history.domain.control.aggregate import Change
+from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
+from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.domain.times import instant
+
+LANE = "lane"
+
+
+class Lifecycle(Service):
+    """The transitions. `expected_version=None` checks nothing."""
+
+    def checkpoint(
+        self,
+        id: str,
+        state: Mapping[str, Any],
+        *,
+        expected_version: int | None,
+        user_activity: bool = False,
+    ) -> SessionRecord:
+        """Replace the caller's state. The keys that the library owns are carried over."""
+        return self._transition(
+            id,
+            "checkpoint",
+            expected_version,
+            lambda record, now: lifecycle.checkpoint(
+                record, now, self._holder(record), state, user_activity
+            ),
+        )
+
+    def request_ingress(
+        self,
+        id: str,
+        *,
+        state: Mapping[str, Any] | None = None,
+        expected_version: int | None = None,
+    ) -> SessionRecord:
+        """End an active session, and queue it for ingress."""
+        return self._transition(
+            id,
+            "request_ingress",
+            expected_version,
+            lambda record, now: lifecycle.request_ingress(record, now, state),
+        )
+
+    def next_ingress(self) -> SessionRecord | None:
+        """Give our own or an abandoned claim, or else the oldest due session.
+
+        While another worker holds the lane, give `None`.
+        """
+        claims = self._claims()
+        if any(holder is Holder.ANOTHER for _, holder in claims):
+            return None
+        if claims:
+            return min(claims, key=lambda claim: claim[1] is not Holder.US)[0]
+        return self._store.catalog.first_due(instant(self._backend.now()))
+
+    def start_ingress(
+        self, id: str, *, provenance_id: str | None = None, expected_version: int | None = None
+    ) -> SessionRecord:
+        """Claim the writer lane for a due session, or for one whose claimer died."""
+        if provenance_id is not None:
+            require_text(provenance_id, "provenance_id")
+        self._backend.require_writable()
+        with self._store.named_lock(LANE):
+            record = self._claim_lane(id, "start_ingress", expected_version, provenance_id)
+        return require_claimed(record, "start_ingress")
+
+    @validating
+    def fail_ingress(
+        self,
+        id: str,
+        *,
+        stage: str,
+        message: str,
+        code: str | None = None,
+        retryable: bool = True,
+        expected_version: int | None = None,
+        rounds_used: int | None = None,
+        context_tokens: int | None = None,
+        context_window_tokens: int | None = None,
+    ) -> SessionRecord:
+        """Record a failed attempt. The session waits and is retried, or is `ingress_failed`."""
+        failure = IngressFailure(
+            stage=require_filled(stage, "stage"),
+            message=require_text(message, "message"),
+            code=None if code is None else require_text(code, "code"),
+            rounds_used=rounds_used,
+            context_tokens=context_tokens,
+            context_window_tokens=context_window_tokens,
+        )
+        return self._transition(
+            id,
+            "fail_ingress",
+            expected_version,
+            lambda record, now: lifecycle.fail_ingress(
+                record, now, self._holder(record), failure, retryable, self._backend.retry_policy
+            ),
+        )
+
+    def retry_ingress(
+        self,
+        id: str,
+        *,
+        state: Mapping[str, Any] | None = None,
+        expected_version: int | None = None,
+    ) -> SessionRecord:
+        """Give a failed session a fresh budget. It keeps its checkpoint and its diagnostics."""
+        return self._transition(
+            id,
+            "retry_ingress",
+            expected_version,
+            lambda record, now: lifecycle.retry_ingress(record, now, state),
+        )
+
+    def release_ingress(self, id: str) -> SessionRecord:
+        """Give the writer lane back. The session is due at once, and no failure is counted."""
+        return self._transition(
+            id,
+            "release_ingress",
+            None,
+            lambda record, now: lifecycle.release_ingress(record, now, self._holder(record)),
+        )
+
+    def _holder(self, record: SessionRecord) -> Holder:
+        return self._backend.holder(record.claimed_by)
+
+    def _claims(self) -> list[tuple[SessionRecord, Holder]]:
+        records = self._controls.catalog().page(Phase.INGRESS_IN_PROGRESS, None, None)
+        records.sort(key=lambda record: (instant(record.updated_at), record.id))
+        return [(record, self._holder(record)) for record in records]
+
+    def _transition(
+        self,
+        session_id: str,
+        trigger: str,
+        expected_version: int | None,
+        decide: Callable[[SessionRecord, datetime], SessionRecord],
+    ) -> SessionRecord:
+        with self._controls.edit(session_id, trigger, expected_version) as control:
+            record = decide(control.record, self._backend.now())
+            self._controls.save(control, Change(trigger, record))
+        return record
+
+    def _claim_lane(
+        self,
+        session_id: str,
+        trigger: str,
+        expected_version: int | None = None,
+        provenance_id: str | None = None,
+    ) -> SessionRecord:
+        """Claim the lane in one write; `finish` ends the session in it too. Hold the lane's lock.
+
+        The record that results is `ingress_failed` if its last claimer was one death too many.
+        """
+        claims = self._claims()
+        lane_free = not any(holder.alive for _, holder in claims)
+        with self._controls.edit(session_id, trigger, expected_version) as control:
+            now, record = self._backend.now(), control.record
+            changes = []
+            if trigger == "finish" and record.phase is Phase.ACTIVE:
+                lifecycle.check_idle(control)
+                record = lifecycle.request_ingress(record, now)
+                changes.append(Change("request_ingress", record))
+            elif lane_free and self._abandoned(record):
+                record = self._requeued(record)
+                changes.append(Change("interrupted", record))
+            if not (changes and record.phase is Phase.INGRESS_FAILED):
+                record = lifecycle.start_ingress(
+                    record, now, self._claimant, lane_free=lane_free, provenance_id=provenance_id
+                )
+                changes.append(Change("start_ingress", record))
+            self._controls.save(control, *changes)
+        if claims:
+            self._requeue_abandoned()
+        return record
+
+    def _abandoned(self, record: SessionRecord) -> bool:
+        return record.phase is Phase.INGRESS_IN_PROGRESS and not self._holder(record).alive
+
+    def _requeued(self, record: SessionRecord) -> SessionRecord:
+        now, policy = self._backend.now(), self._backend.retry_policy
+        return lifecycle.requeue_interrupted(record, now, policy)
+
+    def _requeue_abandoned(self) -> None:
+        for record, holder in self._claims():
+            if not holder.alive:
+                with suppress(ConflictError), self._controls.edit(record.id, "requeue") as control:
+                    if self._abandoned(control.record):
+                        requeued = self._requeued(control.record)
+                        self._controls.save(control, Change("interrupted", requeued))
+
+
+def require_claimed(record: SessionRecord, trigger: str) -> SessionRecord:
+    """Refuse a claim that parked its session instead. Call it after the transaction."""
+    if record.phase is not Phase.INGRESS_IN_PROGRESS:
+        raise lifecycle.refusal(record.id, record.phase, trigger, "its claimers kept dying")
+    return record

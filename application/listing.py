@@ -1,0 +1,123 @@
+"""Lists sessions, a page at a time, and reports the damaged ones."""
+
+import re
+from dataclasses import dataclass
+from heapq import merge
+from itertools import islice
+
+from kcode_session_history.application.ports import Position
+from kcode_session_history.application.service import Service
+from kcode_session_history.domain.checks import coerce, require_count, require_text
+from kcode_session_history.domain.control import receipts
+from kcode_session_history.domain.control.records import Phase, SessionRecord
+from kcode_session_history.domain.errors import InvalidInputError
+
+
+@dataclass(frozen=True, slots=True)
+class SessionSummary:
+    """One row of the listing. A completed session goes by its archive's ID, and has no counts."""
+
+    id: str
+    phase: Phase | None
+    """`None`, like `record`, only if the session's journal is damaged."""
+    updated_at: str
+    record: SessionRecord | None = None
+    title: str | None = None
+    """The first 512 characters of the first box that the user owns."""
+    event_count: int = 0
+    box_count: int = 0
+    damage: str | None = None
+    """What is wrong with the session, if anything."""
+
+    @property
+    def damaged(self) -> bool:
+        """Whether the session's log, its journal or one of its objects cannot be read."""
+        return self.damage is not None
+
+    @property
+    def cursor(self) -> str:
+        """Pass this as `after` to get the rows that follow this one."""
+        return "{}:{}".format(*_position(self))
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """The state of a store: `damaged` has the IDs of its damaged sessions."""
+
+    damaged: list[str]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no session is damaged."""
+        return not self.damaged
+
+
+class Listing(Service):
+    """Scans over all sessions. None of them replays a log."""
+
+    def summaries(
+        self, *, phase: Phase | None = None, limit: int | None = None, after: str | None = None
+    ) -> list[SessionSummary]:
+        """List sessions, the most recently updated first. `after` is a row's `cursor`."""
+        phase = None if phase is None else coerce(Phase, phase)
+        if limit is not None:
+            limit = min(require_count(limit, "limit"), 2**62)
+        start = None if after is None else _parse_cursor(after)
+        catalog = self._controls.catalog()
+        live = [] if phase is Phase.COMPLETE else catalog.page(phase, start, limit)
+        done = self._store.receipts.page(start, limit) if phase in (None, Phase.COMPLETE) else []
+        # One that completed between the two queries is listed once.
+        completed = {receipt.session_id for receipt in done}
+        rows = merge(
+            (_row(record) for record in live if record.id not in completed),
+            (_row(receipts.as_record(receipt)) for receipt in done),
+            self._unreadable(start) if phase is None else (),
+            key=_position,
+        )
+        return [self._with_digest(row) for row in islice(rows, limit)]
+
+    def health(self) -> Health:
+        """Find the damaged sessions. It reads each log once, and afterwards only what is new."""
+        records = self._controls.catalog().page(None, None, None)
+        rows = [*self._unreadable(None), *(self._with_digest(_row(record)) for record in records)]
+        return Health(sorted(row.id for row in rows if row.damaged))
+
+    def _unreadable(self, start: Position | None) -> list[SessionSummary]:
+        damaged = sorted(self._controls.damaged.copy().items())
+        rows = (SessionSummary(id, None, "", damage=damage) for id, damage in damaged)
+        return [row for row in rows if start is None or _position(row) > start]
+
+    def _with_digest(self, row: SessionSummary) -> SessionSummary:
+        if row.phase in (None, Phase.COMPLETE):
+            return row
+        digest = self._digests.get(row.id)
+        if digest.damage:
+            if receipt := self._controls.receipt(row.id):
+                self._digests.forget(row.id)
+                return _row(receipts.as_record(receipt))
+            self._digests.report(row.id, digest.damage)
+        return SessionSummary(
+            row.id,
+            row.phase,
+            row.updated_at,
+            row.record,
+            digest.title,
+            digest.event_count,
+            digest.box_count,
+            digest.damage,
+        )
+
+
+def _row(record: SessionRecord) -> SessionSummary:
+    return SessionSummary(record.id, record.phase, record.updated_at, record)
+
+
+def _position(row: SessionSummary) -> Position:
+    return Position.of(row.updated_at, row.id)
+
+
+def _parse_cursor(cursor: str) -> Position:
+    match = re.fullmatch(r"(-?[0-9]{1,19}):(.+)", require_text(cursor, "after"), re.DOTALL)
+    if match is None or abs(int(match[1])) >= 2**63:
+        raise InvalidInputError(f"after must be the cursor of a summary, not {cursor!r:.80}")
+    return Position(int(match[1]), match[2])

@@ -1,0 +1,96 @@
+"""Keeps recently used logs in memory, so that reopening one reads only what is new."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from threading import Lock
+from typing import NamedTuple
+
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.open_log import OpenLog
+from kcode_session_history.application.ports import LogInfo
+from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.errors import InvalidInputError, SessionHistoryError
+from kcode_session_history.domain.json_values import same_json
+
+_LEAST_WEIGHT = 16 * 1024
+
+
+class _Kept(NamedTuple):
+    log: OpenLog
+    info: LogInfo
+
+    @property
+    def weight(self) -> int:
+        return max(self.info.size, _LEAST_WEIGHT)
+
+
+class LogCache:
+    """Lends out logs. One that is out belongs to its borrower alone."""
+
+    def __init__(self, backend: Backend, capacity: int) -> None:
+        self._backend = backend
+        self._capacity = capacity
+        self._weight = 0
+        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._lock = Lock()
+
+    def take(self, metadata: SessionMetadata) -> OpenLog:
+        """Get an up-to-date log, replayed with metadata that must match its header."""
+        log = self._take(metadata)
+        if log.header.created_at != metadata.created_at:
+            raise InvalidInputError(
+                f"created_at is {metadata.created_at!r:.80}, "
+                f"but the log of {log.id} says {log.header.created_at!r:.80}"
+            )
+        return log
+
+    def give_back(self, log: OpenLog) -> None:
+        """Keep a log for the next borrower, if it can be trusted and there is room."""
+        if not log.reusable or not self._capacity:
+            return
+        with suppress(SessionHistoryError):
+            kept = _Kept(log, log.info())
+            self.discard(log.id)
+            with self._lock:
+                if kept.weight <= self._capacity and self._kept.setdefault(log.id, kept) is kept:
+                    self._weight += kept.weight
+                while self._weight > self._capacity:
+                    self._weight -= self._kept.popitem(last=False)[1].weight
+
+    @contextmanager
+    def borrow(self, session_id: str, metadata: SessionMetadata | None) -> Iterator[OpenLog]:
+        """Use a log for a moment. Without metadata, all but its projection is still right."""
+        log = self._take(metadata or SessionMetadata(session_id, SessionKind.CONVERSATION, "", 0))
+        # After an error, a transaction may have rolled back what the log holds in memory.
+        yield log
+        self.give_back(log)
+
+    def discard(self, session_id: str) -> _Kept | None:
+        """Forget a log."""
+        with self._lock:
+            kept = self._kept.pop(session_id, None)
+            self._weight -= kept.weight if kept else 0
+        return kept
+
+    def clear(self) -> None:
+        """Forget every log."""
+        with self._lock:
+            self._kept.clear()
+            self._weight = 0
+
+    def _take(self, metadata: SessionMetadata) -> OpenLog:
+        self._backend.require_open()
+        kept = self.discard(metadata.session_id)
+        if kept and _same(kept.log.aggregate.initial_metadata, metadata):
+            info = self._backend.store.logs.info(metadata.session_id)
+            if info == kept.info or info.length > kept.info.length:
+                kept.log.check_objects()
+                if (info.length, info.sealed) != (kept.log.length, kept.log.sealed):
+                    kept.log.refresh()
+                return kept.log
+        return OpenLog(self._backend, metadata)
+
+
+def _same(left: SessionMetadata, right: SessionMetadata) -> bool:
+    return left == right and same_json(left.channel, right.channel)

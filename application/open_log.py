@@ -1,0 +1,248 @@
+"""One session's log in memory: decide, save, and only then evolve."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from eventsourcing.persistence import IntegrityError
+
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.ports import LogInfo, ObjectInfo
+from kcode_session_history.application.streaming import ObjectData, check_room, chunks_of, drain
+from kcode_session_history.application.streams import LogEntry
+from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.events import (
+    Event,
+    PendingAllocated,
+    PendingKind,
+    allocates_object,
+)
+from kcode_session_history.domain.chatend.identifiers import PendingId
+from kcode_session_history.domain.chatend.metadata import SessionMetadata
+from kcode_session_history.domain.chatend.objects import (
+    MAX_OBJECT_BYTES,
+    ObjectLocation,
+    ObjectMetadata,
+)
+from kcode_session_history.domain.checks import require_filled, require_record_size, validating
+from kcode_session_history.domain.errors import (
+    ConflictError,
+    CorruptionError,
+    InvalidInputError,
+    NotFoundError,
+    SyncFailedError,
+)
+from kcode_session_history.domain.json_values import freeze
+
+T = TypeVar("T")
+
+
+class OpenLog:
+    """A replayed log and its objects. One thread uses it at a time."""
+
+    def __init__(self, backend: Backend, metadata: SessionMetadata) -> None:
+        self.backend = backend
+        self.id = metadata.session_id
+        self.objects: dict[PendingId, ObjectLocation] = {}
+        self.sealed = False
+        self.reusable = True
+        """Whether the state is exactly what a replay would give."""
+        self._object_bytes = 0
+        self._failure: SyncFailedError | None = None
+        blank = Aggregate(metadata, backend.pricing)
+        with backend.store.lock(self.id):
+            self.aggregate = backend.log.load(self.id, blank.apply)
+            self._locate_objects()
+            info = backend.store.logs.info(self.id)
+        self.header, self.sealed = info.header, info.sealed
+
+    @property
+    def length(self) -> int:
+        """The number of events in memory."""
+        return len(self.aggregate.ledger.events)
+
+    def refresh(self) -> None:
+        """Take in whatever others have written."""
+        self._catch_up(uploads_only=False)
+
+    @validating
+    def commit(self, decide: Callable[[Draft], T], recorded_at: str) -> T:
+        """Store the events that `decide` adds to a draft, as one batch."""
+        self._require_writable()
+        draft = Draft(self.aggregate.ledger, recorded_at)
+        try:
+            result = decide(draft)
+            if draft.events:
+                self._save(draft.events)
+        except (IntegrityError, ConflictError, NotFoundError, InvalidInputError):
+            # A refusal, like a decision to do nothing, only counts if it saw the latest state.
+            if not self._catch_up(uploads_only=True):
+                raise
+            return self.commit(decide, recorded_at)
+        if draft.events:
+            self.aggregate.apply(draft.events)
+        elif self._catch_up(uploads_only=True) or self.sealed:
+            return self.commit(decide, recorded_at)
+        return result
+
+    def stage(
+        self,
+        data: ObjectData,
+        media_type: str,
+        file_name: str | None,
+        *,
+        transport: object = None,
+        recorded_at: str = "",
+        upload_lock: AbstractContextManager[object] | None = None,
+    ) -> PendingId:
+        """Stream an object in, and then give it the next position.
+
+        An upload brings the lock to do that under, and follows other writers instead of refusing.
+        """
+        is_upload = upload_lock is not None
+        media_type = require_filled(media_type, "media_type")
+        name = None if file_name is None else require_filled(file_name, "file_name")
+        require_record_size(len(media_type) + len(name or ""), "file_name with media_type")
+        transport = freeze(transport, "transport")
+        self._catch_up(uploads_only=not is_upload)
+        self._require_writable()
+
+        def final_name() -> str:
+            return name or f"object-{self.length + 1}"
+
+        store, chunks = self.backend.store, chunks_of(data, self._room())
+        with (
+            store.objects.stage(self.id, chunks, final_name(), media_type) as staged,
+            upload_lock or store.lock(self.id),
+        ):
+            self._catch_up(uploads_only=not is_upload)
+            self._require_writable()
+            check_room(staged.size, self._room())
+            draft = Draft(self.aggregate.ledger, recorded_at)
+            pending_id = draft.allocate(PendingKind.OBJECT, transport)
+            upload_name = final_name() if is_upload else None
+            # Refused now, an event that is too large leaves no object behind.
+            self.backend.log_codec.to_stored_event(LogEntry(self.id, draft.events[0], upload_name))
+            self._write(lambda: staged.place(pending_id.number, final_name()))
+            self._save(draft.events, upload_name)
+            stored = store.objects.describe(self.id, pending_id.number)
+        self.aggregate.apply(draft.events)
+        self._add_object(draft.events[0], stored)
+        return pending_id
+
+    def describe(self, pending_id: str) -> ObjectInfo:
+        """Describe one of this log's objects."""
+        location = self.objects.get(PendingId(pending_id))
+        if location is None:
+            raise NotFoundError(f"session {self.id} has no object {pending_id}")
+        about = location.metadata
+        return ObjectInfo(about.file_name or "", about.media_type, location.payload_len)
+
+    def read(self, pending_id: str) -> Iterator[bytes]:
+        """Stream one of this log's objects."""
+        self.backend.require_open()
+        self.describe(pending_id)
+        return self.backend.store.objects.read(self.id, PendingId(pending_id).number)
+
+    def check_objects(self) -> None:
+        """Check each object's header and length again."""
+        for pending_id in self.objects:
+            self.backend.store.objects.describe(self.id, pending_id.number)
+
+    def verify_objects(self) -> None:
+        """Check each object's hash."""
+        for pending_id in self.objects:
+            drain(self.read(pending_id))
+
+    def seal(self) -> None:
+        """End the log, if no tool call is open and every object is whole."""
+        self.backend.require_writable()
+        self._catch_up(uploads_only=True)
+        if self.sealed:
+            return
+        self._require_writable()
+        if calls := self.aggregate.ledger.calls.all():
+            raise ConflictError(
+                f"cannot seal: the call to {calls[0].tool_name!r} is unfinished; "
+                "complete it, or call repair_unfinished_tools()"
+            )
+        self.verify_objects()
+        try:
+            self._write(lambda: self.backend.store.logs.seal(self.id, self.length))
+        except IntegrityError:
+            self.seal()
+        self.sealed = True
+
+    def info(self) -> LogInfo:
+        """Describe the stored log, which may be ahead of this one."""
+        self.backend.require_open()
+        try:
+            return self.backend.store.logs.info(self.id)
+        except NotFoundError:
+            raise ConflictError(f"session {self.id} is complete: its log is gone") from None
+
+    def _room(self) -> int:
+        return MAX_OBJECT_BYTES - self._object_bytes
+
+    def _require_writable(self) -> None:
+        if self._failure:
+            raise SyncFailedError(f"reopen session {self.id} before writing: {self._failure}")
+        self.backend.require_writable()
+        if self.sealed:
+            raise ConflictError(f"session {self.id} is sealed")
+
+    def _save(self, events: list[Event], upload_name: str | None = None) -> None:
+        entries = [LogEntry(self.id, event, upload_name) for event in events]
+        self._write(lambda: self.backend.log.append(entries))
+
+    def _write(self, write: Callable[[], object]) -> None:
+        try:
+            write()
+        except SyncFailedError as error:
+            self._failure, self.reusable = error, False
+            raise
+
+    def _catch_up(self, *, uploads_only: bool) -> bool:
+        """Take in newer events, and tell whether there were any."""
+        info, known = self.info(), self.length
+        if info.length < known:
+            self.reusable = False
+            raise CorruptionError(f"the log of {self.id} has lost events since it was opened")
+        if info.length > known:
+            events = list(self.backend.log.after(self.id, known))
+            if uploads_only and not all(map(_is_upload, events)):
+                raise ConflictError(
+                    f"another writer has changed session {self.id}; call refresh() and try again"
+                )
+            reusable, self.reusable = self.reusable, False
+            self.aggregate.apply(events)
+            self._locate_objects(events)
+            self.reusable = reusable
+        self.sealed = info.sealed
+        return self.length > known
+
+    def _locate_objects(self, events: list[Event] | None = None) -> None:
+        ledger = self.aggregate.ledger
+        if events is None:
+            events = [ledger.events[pending_id.number - 1] for pending_id in ledger.pending]
+        for event in events:
+            if allocates_object(event.kind):
+                self._add_object(event, self.backend.store.objects.describe(self.id, event.id))
+
+    def _add_object(self, event: Event, stored: ObjectInfo) -> None:
+        assert isinstance(event.kind, PendingAllocated)
+        metadata = ObjectMetadata(
+            pending_id=event.kind.pending_id,
+            event_id=event.id,
+            recorded_at=event.recorded_at,
+            media_type=stored.media_type,
+            file_name=stored.file_name,
+            transport=event.kind.transport,
+        )
+        self.objects[metadata.pending_id] = ObjectLocation(metadata, stored.offset, stored.size)
+        self._object_bytes += stored.size
+
+
+def _is_upload(event: Event) -> bool:
+    return allocates_object(event.kind) and not event.recorded_at

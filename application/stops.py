@@ -1,0 +1,68 @@
+"""Takes stop requests, and lets running work notice them."""
+
+import math
+import time
+
+from kcode_session_history.application.service import Service
+from kcode_session_history.domain.checks import require_idempotency_id, require_seconds, validating
+from kcode_session_history.domain.control import stops
+from kcode_session_history.domain.control.aggregate import Change, Key
+from kcode_session_history.domain.control.records import Created, StopRequest, StopScope, StopStatus
+from kcode_session_history.domain.json_values import freeze
+from kcode_session_history.domain.times import instant
+
+_POLL_SECONDS = 0.02
+
+
+class Stops(Service):
+    """Stop requests. They change neither a session's phase nor its version."""
+
+    @validating
+    def request_stop(
+        self, id: str, *, idempotency_id: str, scope: StopScope | None = None
+    ) -> Created[StopRequest]:
+        """Ask for a stop, once for each idempotency ID.
+
+        A `turn` stop also cancels the earliest unfinished `message` or `retry` command. The default
+        scope is `turn` for a live conversation, `self-time-run` for self time, else `session`.
+        """
+        require_idempotency_id(idempotency_id)
+        with self._controls.edit(id, "request_stop") as control:
+            if known := control.replayed_stop(idempotency_id):
+                return Created(known, created=False)
+            now, stop_id = self._backend.now(), self._backend.new_id()
+            stop, command = stops.request(control, now, stop_id, idempotency_id, scope)
+            cancellation = [Change("cancel_command", command)] if command else []
+            self._controls.save(control, Change("request_stop", stop), *cancellation)
+        return Created(stop, created=True)
+
+    def stops(self, id: str) -> list[StopRequest]:
+        """List all the stops of a session, oldest first. A completed one's are archived."""
+        return self._control_records(id)[1]
+
+    def stop_heads(self) -> list[StopRequest]:
+        """List each session's earliest pending stop, oldest first. Idle, it costs little."""
+        heads = self._controls.catalog().stop_heads()
+        return sorted(heads, key=lambda head: (instant(head.requested_at), head.id))
+
+    def pending_stop(self, id: str) -> StopRequest | None:
+        """Get a session's earliest pending stop. It is cheap enough to ask between tokens."""
+        with self._controls.read(id) as control:
+            return control.stop_head
+
+    def wait_for_stop(self, id: str, timeout: float = math.inf) -> StopRequest | None:
+        """Wait for a session to have a pending stop, from any process. On timeout give `None`."""
+        deadline = time.monotonic() + require_seconds(timeout, "timeout")
+        while not (stop := self.pending_stop(id)) and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, _POLL_SECONDS))
+        return stop
+
+    def complete_stop(self, request_id: str, outcome: object = None) -> StopRequest:
+        """Record that a stop has been acted on. A second call keeps the first outcome."""
+        outcome = freeze(outcome, "outcome")
+        with self._holding(Key("stop", request_id)) as control:
+            stop = control.stops[request_id]
+            if stop.status is StopStatus.PENDING:
+                stop = stops.complete(stop, self._backend.now(), outcome)
+                self._controls.save(control, Change("complete_stop", stop))
+        return stop

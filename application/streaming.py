@@ -1,0 +1,101 @@
+"""Moves object data in chunks, so that memory use does not depend on its size."""
+
+import io
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, TypeAlias
+
+from kcode_session_history.application.ports import CHUNK_BYTES, ObjectInfo
+from kcode_session_history.domain.errors import InvalidInputError, StorageError
+
+ObjectData: TypeAlias = bytes | bytearray | memoryview | BinaryIO
+
+
+@dataclass(frozen=True, slots=True)
+class StoredObject:
+    """An object's verified bytes, and what they are."""
+
+    data: bytes
+    media_type: str
+    file_name: str
+
+
+def check_room(size: int, room: int) -> None:
+    """Refuse an object that would take its session past the limit."""
+    if size > room:
+        raise InvalidInputError(f"the object is too large: this session has room for {room} bytes")
+
+
+def chunks_of(data: ObjectData, room: int) -> Iterator[bytes]:
+    """Cut a caller's data into chunks. If its size can be known, too much is refused at once."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        check_room(memoryview(data).nbytes, room)
+        return _read_chunks(io.BytesIO(data), room)
+    if not hasattr(data, "read") or isinstance(data, io.TextIOBase):
+        raise InvalidInputError(f"data must be bytes or a binary file, not {type(data).__name__}")
+    # Other seekable readers, gzip's for one, can only find their end by reading it all.
+    if isinstance(getattr(data, "raw", data), io.FileIO) and not data.closed and data.seekable():
+        start = data.tell()
+        size = data.seek(0, io.SEEK_END) - start
+        data.seek(start)
+        check_room(size, room)
+    return _read_chunks(data, room)
+
+
+def _read_chunks(source: BinaryIO, room: int) -> Iterator[bytes]:
+    size = 0
+    while True:
+        try:
+            chunk = source.read(CHUNK_BYTES)
+        except ValueError as error:
+            raise InvalidInputError(f"data cannot be read: {error}") from error
+        except OSError as error:
+            raise StorageError(f"data cannot be read: {error}") from error
+        if not isinstance(chunk, bytes | bytearray):
+            raise InvalidInputError("data must be a blocking file, open in binary mode")
+        if not chunk:
+            return
+        size += len(chunk)
+        check_room(size, room)
+        yield chunk
+
+
+def drain(chunks: Iterable[bytes]) -> None:
+    """Read a stream to its end, which is where its hash is checked."""
+    deque(chunks, maxlen=0)
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest:
+            self._rest = memoryview(next(filter(None, self._chunks), b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+    def close(self) -> None:
+        self._chunks = iter(())  # dropping a generator closes it, and with it its file
+        super().close()
+
+
+class ObjectStream(io.BufferedReader):
+    """A binary file of stored data. All of it was verified before the first byte is read."""
+
+    def __init__(self, read: Callable[[], Iterator[bytes]], info: ObjectInfo | None = None) -> None:
+        self.size = sum(map(len, read()))
+        self.media_type = info.media_type if info else "application/octet-stream"
+        self.file_name = info.file_name if info else ""
+        super().__init__(_Chunks(read()))
+
+    def chunks(self) -> Iterator[bytes]:
+        """Go through the rest of the data, a megabyte at a time, and then close."""
+        with self:
+            yield from iter(lambda: self.read(CHUNK_BYTES), b"")

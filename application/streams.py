@@ -1,0 +1,87 @@
+"""The two event streams, each an `eventsourcing` application over a mapper and a recorder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from eventsourcing.application import Application
+from eventsourcing.persistence import AggregateRecorder, JSONTranscoder, Mapper, StoredEvent
+from eventsourcing.utils import Environment, EnvType
+
+from kcode_session_history.domain.chatend.events import Event
+
+A = TypeVar("A")
+R = TypeVar("R")
+W = TypeVar("W")
+
+
+class LogEntry(NamedTuple):
+    """An event on its way to a log. An upload is stored as its file name alone."""
+
+    originator_id: str
+    event: Event
+    upload_name: str | None = None
+
+
+if TYPE_CHECKING:
+    # Its signatures want the aggregate's ID on each event, which the stored formats leave out.
+    _Mapper = Any
+else:
+    _Mapper = Mapper
+
+
+class Codec(_Mapper, ABC, Generic[W, R]):  # type: ignore[misc]
+    """A mapper that writes a `W` and reads an `R`, in a fixed format."""
+
+    def __init__(self) -> None:
+        super().__init__(JSONTranscoder())
+
+    @abstractmethod
+    def to_stored_event(self, domain_event: W) -> StoredEvent:
+        """Encode an event, or raise `InvalidInputError` if it is too large."""
+
+    @abstractmethod
+    def to_domain_event(self, stored_event: StoredEvent) -> R:
+        """Decode an event, or raise `CorruptionError` or `UnsupportedFormatError`."""
+
+
+class LogCodec(Codec[LogEntry, Event]):
+    """The mapper of the log."""
+
+    @abstractmethod
+    def is_message(self, stored_event: StoredEvent) -> bool:
+        """Tell, without decoding, that an event creates a box. `False` means perhaps not."""
+
+
+class Stream(Application[str], Generic[W, R]):
+    """One kind of aggregate. It has no global order, so it takes an aggregate recorder."""
+
+    def __init__(self, codec: Codec[W, R], recorder: AggregateRecorder) -> None:
+        self._parts = codec, recorder
+        super().__init__()
+
+    def construct_env(self, name: str, env: EnvType | None = None) -> Environment:
+        """Ignore the process's variables: they belong to the host's own applications."""
+        return Environment(name, {})
+
+    def construct_mapper(self) -> Mapper[str]:
+        """Use the given mapper."""
+        return self._parts[0]
+
+    def construct_recorder(self) -> Any:
+        """Use the given recorder."""
+        return self._parts[1]
+
+    def append(self, events: Sequence[W]) -> None:
+        """Store a batch."""
+        self.events.put(events)  # type: ignore[arg-type]
+
+    def after(self, session_id: str, version: int) -> Iterator[R]:
+        """Read what follows a version."""
+        return self.events.get(session_id, gt=version)  # type: ignore[return-value]
+
+    def load(self, session_id: str, evolve: Callable[[Iterable[R]], A]) -> A:
+        """Rebuild an aggregate from all its events."""
+        project: Any = lambda _, events: evolve(events)  # noqa: E731
+        aggregate: Any = self.repository.get(session_id, projector_func=project)
+        return aggregate  # type: ignore[no-any-return]
