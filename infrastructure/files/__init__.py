@@ -1,0 +1,1 @@
+"""The file store, in the formats of the Rust implementation."""

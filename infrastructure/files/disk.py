@@ -1,0 +1,98 @@
+"""The one seam through which the file store reaches the operating system.
+
+Each method is one system call, or near enough, and raises `OSError`. A simulated disk takes its
+place in crash tests.
+"""
+
+import errno
+import fcntl
+import os
+import sys
+
+
+class Disk:
+    """The real file system."""
+
+    def open(self, path: str, flags: int) -> int:
+        """Open a file, or with `O_RDONLY` a directory. A new file is its owner's alone."""
+        try:
+            return os.open(path, flags, 0o600)
+        except FileNotFoundError:
+            if os.path.islink(path):
+                raise OSError(errno.EIO, "The link leads nowhere", path) from None
+            raise
+
+    def close(self, fd: int) -> None:
+        os.close(fd)
+
+    def read(self, fd: int, size: int, offset: int) -> bytes:
+        """Read at most `size` bytes."""
+        return os.pread(fd, size, offset)
+
+    def write(self, fd: int, data: bytes | memoryview, offset: int) -> int:
+        """Write some of the data, and give how much."""
+        return os.pwrite(fd, data, offset)
+
+    def append(self, fd: int, data: bytes) -> int:
+        """Write to a file opened with `O_APPEND`, and give how much."""
+        return os.write(fd, data)
+
+    def size(self, fd: int) -> int:
+        # Not fstat: Linux would then give the next write a new timestamp, which its sync pays for.
+        return os.lseek(fd, 0, os.SEEK_END)
+
+    def stamp(self, fd: int) -> object:
+        """Give something that differs once the file has been changed or replaced."""
+        status = os.fstat(fd)
+        return status.st_ino, status.st_mtime_ns
+
+    def truncate(self, fd: int, size: int) -> None:
+        os.ftruncate(fd, size)
+
+    def sync(self, fd: int) -> None:
+        """Make a file's content and size durable."""
+        if sys.platform == "darwin":
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+        else:
+            os.fdatasync(fd)
+
+    def sync_directory(self, fd: int) -> None:
+        """Make a directory's names durable."""
+        if sys.platform == "darwin":
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+        else:
+            os.fsync(fd)
+
+    def lock(self, fd: int) -> None:
+        """Wait for a file's lock. It belongs to the descriptor, so it keeps threads out too."""
+        fcntl.flock(fd, fcntl.LOCK_EX)
+
+    def is_locked(self, fd: int) -> bool:
+        """Tell whether another descriptor has the lock. If not, nobody gets it until `unlock`."""
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        return False
+
+    def unlock(self, fd: int) -> None:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def rename(self, source: str, target: str) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        os.unlink(path)
+
+    def make_directory(self, path: str) -> None:
+        os.mkdir(path, 0o700)
+
+    def exists(self, path: str) -> bool:
+        try:
+            os.lstat(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def names(self, directory: str) -> list[str]:
+        return os.listdir(directory)

@@ -1,0 +1,201 @@
+"""Durable file operations, built on the disk's system calls. Failures are `StorageError`s."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from kcode_session_history.application.ports import CHUNK_BYTES
+from kcode_session_history.domain.errors import StorageError, SyncFailedError
+from kcode_session_history.infrastructure.files.disk import Disk
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+logger = logging.getLogger("kcode_session_history")
+
+
+class MissingFileError(StorageError):
+    """There is no such file. Each caller knows what that means."""
+
+
+def storage_error(error: OSError, path: str | None = None) -> StorageError:
+    """Word the failure of a system call."""
+    kind = MissingFileError if isinstance(error, FileNotFoundError) else StorageError
+    place = error.filename or path
+    return kind(f"{place}: {error.strerror or error}" if place else str(error))
+
+
+def translated(function: Callable[P, T]) -> Callable[P, T]:
+    """Turn a function's `OSError`s into `StorageError`s."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            raise storage_error(error) from error
+
+    return call
+
+
+class _HeldLocks(threading.local):
+    def __init__(self) -> None:
+        self.fds: dict[str, int] = {}
+
+
+class Opened:
+    """An open file or directory, locked if asked. Inside it, an `OSError` is a `StorageError`.
+
+    A thread that already holds the lock gets the same descriptor again.
+    """
+
+    __slots__ = ("_fd", "_files", "_flags", "_lock", "_path")
+
+    def __init__(self, files: "Files", path: str, flags: int, lock: bool) -> None:
+        self._files, self._path, self._flags, self._lock = files, path, flags, lock
+        self._fd: int | None = None
+
+    def __enter__(self) -> int:
+        disk, held = self._files.disk, self._files.held.fds
+        if self._lock and self._path in held:
+            return held[self._path]
+        try:
+            self._fd = fd = disk.open(self._path, self._flags)
+            if self._lock:
+                disk.lock(fd)
+                held[self._path] = fd
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return fd
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if (fd := self._fd) is not None:
+            self._fd, disk = None, self._files.disk
+            try:
+                # Closing alone would leave the lock with any child that was forked meanwhile.
+                if self._lock and self._files.held.fds.pop(self._path, None) is not None:
+                    disk.unlock(fd)
+            except OSError:
+                pass
+            finally:
+                with suppress(OSError):
+                    disk.close(fd)
+        if isinstance(error, OSError):
+            raise storage_error(error, self._path) from error
+
+
+class Files:
+    """A disk, with the rules that make writes to it safe."""
+
+    def __init__(self, disk: Disk, *, read_only: bool) -> None:
+        self.disk = disk
+        self.held = _HeldLocks()
+        self.unsynced: set[str] = set()
+        """Paths whose sync failed. The kernel may have dropped their data, so they take no more."""
+        self.access = os.O_RDONLY if read_only else os.O_RDWR
+
+    def open(self, path: str, flags: int = os.O_RDONLY) -> Opened:
+        """Open a file for a block."""
+        return Opened(self, path, flags, lock=False)
+
+    def locked(self, path: str, flags: int | None = None) -> Opened:
+        """Open a file for a block, with no other thread or process inside one for it."""
+        return Opened(self, path, self.access if flags is None else flags, lock=True)
+
+    def chunks(self, fd: int, offset: int = 0) -> Iterator[bytes]:
+        """Stream a file from an offset."""
+        while chunk := self.disk.read(fd, CHUNK_BYTES, offset):
+            offset += len(chunk)
+            yield chunk
+
+    def read(self, fd: int, offset: int = 0, size: int | None = None) -> bytes:
+        """Read `size` bytes, or up to the end of the file."""
+        if size is None:
+            self.disk.read(fd, 1, offset)  # fails for a directory, whose "size" is absurd
+            size = self.disk.size(fd) - offset
+        parts = []
+        while size > 0 and (part := self.disk.read(fd, size, offset)):
+            parts.append(part)
+            offset, size = offset + len(part), size - len(part)
+        return b"".join(parts)
+
+    def write(self, fd: int, data: bytes, offset: int) -> None:
+        """Write all of the data, without syncing it."""
+        done = self.disk.write(fd, data, offset)
+        while done < len(data):
+            done += self.disk.write(fd, memoryview(data)[done:], offset + done)
+
+    def append(self, fd: int, path: str, data: bytes, end: int, size: int) -> None:
+        """Durably write at `end`, after cutting any torn tail. A failure leaves no trace."""
+        self.require_synced(path)
+        if size > end:
+            logger.warning("%s: cutting a torn tail of %d bytes", path, size - end)
+            self.disk.truncate(fd, end)
+            # Or else a crash could leave old and new bytes mixed, which would read as damage.
+            self.sync(fd, path)
+        try:
+            self.write(fd, data, end)
+            self.sync(fd, path)
+        except BaseException:
+            with suppress(OSError, StorageError):
+                self.disk.truncate(fd, end)
+                self.sync(fd, path)
+            raise
+
+    def require_synced(self, path: str) -> None:
+        """Refuse to write after a failed sync."""
+        if path in self.unsynced:
+            raise SyncFailedError(f"{path}: a sync failed earlier; reopen before writing")
+
+    def sync(self, fd: int, path: str) -> None:
+        """Make a file's content durable."""
+        try:
+            self.disk.sync(fd)
+        except OSError as error:
+            raise self._sync_failed(path, error) from error
+
+    def sync_directory(self, directory: str, on_behalf_of: str | None = None) -> None:
+        """Make a directory's names durable. If that fails, the file it was for takes no more."""
+        try:
+            with self.open(directory) as fd:
+                self.disk.sync_directory(fd)
+        except StorageError as error:
+            raise self._sync_failed(on_behalf_of or directory, error) from error
+
+    @translated
+    def make_directory(self, path: str) -> None:
+        """Durably make a directory, and those above it."""
+        if not self.disk.exists(path):
+            parent = os.path.dirname(path)
+            self.make_directory(parent)
+            with suppress(FileExistsError):
+                self.disk.make_directory(path)
+            self.sync_directory(parent)
+
+    @translated
+    def remove(self, path: str) -> None:
+        """Remove a file, if it is there."""
+        with suppress(FileNotFoundError):
+            self.disk.remove(path)
+
+    @translated
+    def exists(self, path: str) -> bool:
+        """Tell whether a name is taken."""
+        return self.disk.exists(path)
+
+    @translated
+    def names(self, directory: str) -> list[str]:
+        """List a directory. One that is not there is empty."""
+        try:
+            return self.disk.names(directory)
+        except FileNotFoundError:
+            return []
+
+    def _sync_failed(self, path: str, error: Exception) -> SyncFailedError:
+        self.unsynced.add(path)
+        return SyncFailedError(f"{path}: the sync failed: {error}")

@@ -1,0 +1,63 @@
+"""The bytes of `session-history.txt`: a receipt, or a bare archive ID, on each line. No I/O."""
+
+import codecs
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from kcode_session_history.domain.checks import describe, require_record_size
+from kcode_session_history.domain.control.records import CompletionReceipt
+from kcode_session_history.domain.errors import CorruptionError
+
+
+def encode(receipt: CompletionReceipt) -> bytes:
+    """Encode a receipt as a line."""
+    line = receipt.model_dump_json().encode()
+    require_record_size(len(line), "the receipt")
+    return line + b"\n"
+
+
+@dataclass(slots=True)
+class Scan:
+    """The receipts in some bytes. What lies after `end` is a torn tail, or `damage`."""
+
+    end: int
+    receipts: list[CompletionReceipt] = field(default_factory=list)
+    damage: CorruptionError | None = None
+
+
+def scan(data: bytes, base: int, path: str) -> Scan:
+    """Decode the lines of `data`, which starts at offset `base` of its file."""
+    found = Scan(base)
+    lines = data.rstrip(b"\0").splitlines(keepends=True)
+    for number, line in enumerate(lines, 1):
+        text = line.removeprefix(codecs.BOM_UTF8).strip()
+        try:
+            if text:
+                found.receipts.append(_receipt(text))
+        except ValueError as error:
+            if _is_cut_off(text) and not b"".join(lines[number:]).strip():
+                break
+            problem = describe(error) if isinstance(error, ValidationError) else error
+            where = "a line" if base else f"line {number}"
+            found.damage = CorruptionError(f"{where} is not a receipt ({problem})", path, found.end)
+            break
+        found.end += len(line)
+    return found
+
+
+def _receipt(text: bytes) -> CompletionReceipt:
+    if text.startswith(b"{"):
+        return CompletionReceipt.model_validate_json(text)
+    if b"\0" in text:
+        raise ValueError("it has NUL bytes; the file must be UTF-8")
+    return CompletionReceipt(session_object_id=text.decode())
+
+
+def _is_cut_off(text: bytes) -> bool:
+    try:
+        from_json(text)
+    except ValueError as error:
+        return text.startswith(b"{") and str(error).startswith("EOF while parsing")
+    return False

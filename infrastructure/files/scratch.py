@@ -1,0 +1,96 @@
+"""Temporary files that show, by their lock, whether their writer still lives."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Self
+from uuid import uuid4
+
+from kcode_session_history.infrastructure.files.files import Files, MissingFileError, translated
+
+SUFFIX = ".scratch"
+
+
+class Scratch:
+    """A new, locked file. It is removed on exit unless it has been published."""
+
+    def __init__(self, files: Files, directory: str, suffix: str = SUFFIX) -> None:
+        self.size = 0
+        self._files = files
+        self._published = False
+        self._create(directory, suffix)
+
+    @translated
+    def _create(self, directory: str, suffix: str) -> None:
+        disk = self._files.disk
+        while True:
+            self.name = uuid4().hex
+            self.path = os.path.join(directory, self.name + suffix)
+            self.fd = disk.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            try:
+                disk.lock(self.fd)
+                if disk.exists(self.path):
+                    return
+            except BaseException:
+                self.close()
+                raise
+            disk.close(self.fd)  # a sweep took it for abandoned before it was locked
+
+    def write(self, chunks: Iterable[bytes]) -> None:
+        """Add data, without syncing it."""
+        for chunk in chunks:
+            self.overwrite(chunk, self.size)
+            self.size += len(chunk)
+
+    @translated
+    def overwrite(self, data: bytes, offset: int) -> None:
+        """Change data, without syncing it."""
+        self._files.write(self.fd, data, offset)
+
+    def sync(self) -> None:
+        """Make the data durable."""
+        self._files.sync(self.fd, self.path)
+
+    @translated
+    def rename(self, path: str) -> None:
+        """Give the synced file its real name. It stays locked until exit."""
+        self._files.disk.rename(self.path, path)
+        self._published = True
+
+    def publish(self, path: str) -> None:
+        """Rename the file, and make that durable."""
+        self.rename(path)
+        self._files.sync_directory(os.path.dirname(path), on_behalf_of=path)
+
+    def close(self) -> None:
+        """Let go of the file."""
+        disk = self._files.disk
+        if not self._published:
+            with suppress(OSError):
+                disk.remove(self.path)
+        for release in (disk.unlock, disk.close):
+            with suppress(OSError):
+                release(self.fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def in_use(files: Files, path: str, *, or_else_remove: bool = False) -> bool:
+    """Tell whether the writer of a scratch file still has it."""
+    with suppress(MissingFileError), files.open(path) as fd:
+        if files.disk.is_locked(fd):
+            return True
+        if or_else_remove:
+            files.remove(path)
+    return False
+
+
+def sweep(files: Files, directory: str, names: Iterable[str], suffix: str = SUFFIX) -> None:
+    """Remove the scratch files whose writers have died."""
+    for name in names:
+        if name.endswith(suffix):
+            in_use(files, os.path.join(directory, name), or_else_remove=True)

@@ -1,0 +1,163 @@
+"""The recorder of `.session-log` files. A log's own file is its session's lock."""
+
+import os
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+from uuid import UUID
+
+from eventsourcing.persistence import IntegrityError, StoredEvent
+
+from kcode_session_history.application.ports import LogHeader, LogInfo, Logs
+from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
+from kcode_session_history.infrastructure.files import frames
+from kcode_session_history.infrastructure.files.files import Files, MissingFileError
+from kcode_session_history.infrastructure.files.layout import Layout
+from kcode_session_history.infrastructure.files.scratch import Scratch
+from kcode_session_history.infrastructure.log_mapper import TOPIC
+from kcode_session_history.infrastructure.recorders import check_follows, narrow
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """How far a log has been verified. `ends[n]` is the offset that follows event n."""
+
+    header: LogHeader
+    ends: "array[int]"
+    end: int
+    sealed: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.ends) - 1
+
+
+class FileLogs(Logs):
+    """Keeps no file open between calls, and reads only what it has not seen."""
+
+    def __init__(self, files: Files, layout: Layout) -> None:
+        self._files = files
+        self._layout = layout
+        self._cursors: dict[str, _Cursor] = {}
+
+    def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
+        check_follows(events, 0)
+        files, directory = self._files, self._layout.sessions
+        path = self._layout.log(header.session_id)
+        # The file appears whole, so its events need no batch marks.
+        body = b"".join(frames.frame(frames.EVENT, event.state) for event in events)
+        with Scratch(files, directory) as scratch:
+            scratch.write([frames.encode_header(header) + body])
+            scratch.sync()
+            with files.locked(directory, os.O_RDONLY):
+                if files.exists(path):
+                    raise ConflictError(f"session {header.session_id} already exists")
+                scratch.rename(path)
+            self.forget(header.session_id)
+            files.sync_directory(directory, on_behalf_of=path)
+
+    def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
+        if not stored_events:
+            return
+        session_id = str(stored_events[0].originator_id)
+        path = self._layout.log(session_id)
+        batch = frames.encode_batch([event.state for event in stored_events])
+        try:
+            with self._files.locked(path) as fd:
+                cursor, size = self._current(session_id, fd)
+                if cursor.sealed:
+                    raise ConflictError(f"session {session_id} is sealed")
+                check_follows(stored_events, cursor.length)
+                self._files.append(fd, path, b"".join(batch), cursor.end, size)
+                ends = list(accumulate(map(len, batch), initial=cursor.end))[1:]
+                cursor.ends.extend(ends)
+                cursor.end = ends[-1]
+        except MissingFileError:
+            raise self._missing(session_id) from None
+
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        session_id, known = str(originator_id), gt or 0
+        try:
+            with self._files.locked(self._layout.log(session_id)) as fd:
+                payloads = self._scan(session_id, fd, known)
+        except MissingFileError:
+            return []
+        events = [
+            StoredEvent(originator_id, position, TOPIC, payload)
+            for position, payload in enumerate(payloads, known + 1)
+        ]
+        return narrow(events, lte, desc, limit)
+
+    def info(self, session_id: str) -> LogInfo:
+        try:
+            with self._files.locked(self._layout.log(session_id)) as fd:
+                cursor, _ = self._current(session_id, fd)
+                stamp = self._files.disk.stamp(fd)
+                return LogInfo(cursor.header, cursor.length, cursor.sealed, cursor.end, stamp)
+        except MissingFileError:
+            raise self._missing(session_id) from None
+
+    def seal(self, session_id: str, length: int) -> None:
+        path = self._layout.log(session_id)
+        try:
+            with self._files.locked(path) as fd:
+                cursor, size = self._current(session_id, fd)
+                if cursor.length != length:
+                    raise IntegrityError(f"the log of {session_id} has {cursor.length} events")
+                if not cursor.sealed:
+                    seal = frames.frame(frames.SEAL, b"")
+                    self._files.append(fd, path, seal, cursor.end, size)
+                    cursor.sealed, cursor.end = True, cursor.end + len(seal)
+        except MissingFileError:
+            raise self._missing(session_id) from None
+
+    def reopen(self, session_id: str) -> None:
+        self._files.unsynced.discard(self._layout.log(session_id))
+
+    def forget(self, session_id: str) -> None:
+        """Drop what is known about a log."""
+        self._cursors.pop(session_id, None)
+
+    def _missing(self, session_id: str) -> NotFoundError:
+        self.forget(session_id)
+        return NotFoundError(f"session {session_id} has no log")
+
+    def _current(self, session_id: str, fd: int) -> tuple[_Cursor, int]:
+        cursor, size = self._cursors.get(session_id), self._files.disk.size(fd)
+        if cursor is None or size != cursor.end:
+            self._scan(session_id, fd, cursor.length if cursor else 0)
+        return self._cursors[session_id], size
+
+    def _scan(self, session_id: str, fd: int, known: int) -> list[bytes]:
+        """Verify what follows the first `known` events, and give it."""
+        path = self._layout.log(session_id)
+        # Taken out, so that damage leaves no cursor for a later write to trust.
+        cursor = self._cursors.pop(session_id, None)
+        if cursor and known and self._files.disk.size(fd) >= cursor.end:
+            kept = min(known, cursor.length)
+            base = cursor.ends[kept]
+            found = frames.scan(self._files.read(fd, base), 0, base, path)
+            del cursor.ends[kept + 1 :]
+        else:
+            data = self._files.read(fd)
+            header, start = frames.decode_header(data, path)
+            if header.session_id != session_id:
+                raise CorruptionError(f"this is the log of {header.session_id!r:.80}", path, 0)
+            kept, cursor = 0, _Cursor(header, array("Q", [start]), start)
+            found = frames.scan(data, start, 0, path)
+        if found.damage:
+            raise found.damage
+        cursor.ends.extend(found.ends)
+        cursor.end, cursor.sealed = found.end, found.sealed
+        self._cursors[session_id] = cursor
+        return found.payloads[known - kept :]

@@ -1,0 +1,78 @@
+"""The names of the package's top level. They load when the first of them is used."""
+
+from kcode_session_history.application.commands import CommandClaim
+from kcode_session_history.application.listing import Health, SessionSummary
+from kcode_session_history.application.ports import Archive
+from kcode_session_history.application.reading import SessionView
+from kcode_session_history.application.session import Session
+from kcode_session_history.application.streaming import ObjectStream, StoredObject
+from kcode_session_history.application.worker import (
+    IngressError,
+    IngressHandler,
+    IngressJob,
+    IngressResult,
+    IngressWorker,
+)
+from kcode_session_history.domain.control.records import (
+    CommandStatus,
+    CompletionReceipt,
+    Created,
+    IngressFailure,
+    Phase,
+    SessionCommand,
+    SessionRecord,
+    StopRequest,
+    StopScope,
+    StopStatus,
+)
+from kcode_session_history.domain.control.retry import RetryPolicy
+from kcode_session_history.domain.errors import (
+    CapacityExceededError,
+    ConflictError,
+    CorruptionError,
+    InvalidInputError,
+    NotFoundError,
+    SessionHistoryError,
+    StorageError,
+    SyncFailedError,
+    UnsupportedFormatError,
+)
+from kcode_session_history.wiring import SessionHistory, Settings
+
+__all__ = [
+    "Archive",
+    "CapacityExceededError",
+    "CommandClaim",
+    "CommandStatus",
+    "CompletionReceipt",
+    "ConflictError",
+    "CorruptionError",
+    "Created",
+    "Health",
+    "IngressError",
+    "IngressFailure",
+    "IngressHandler",
+    "IngressJob",
+    "IngressResult",
+    "IngressWorker",
+    "InvalidInputError",
+    "NotFoundError",
+    "ObjectStream",
+    "Phase",
+    "RetryPolicy",
+    "Session",
+    "SessionCommand",
+    "SessionHistory",
+    "SessionHistoryError",
+    "SessionRecord",
+    "SessionSummary",
+    "SessionView",
+    "Settings",
+    "StopRequest",
+    "StopScope",
+    "StopStatus",
+    "StorageError",
+    "StoredObject",
+    "SyncFailedError",
+    "UnsupportedFormatError",
+]

@@ -1,0 +1,149 @@
+"""Bare logs and archives, outside any store. Applications use `SessionHistory` instead."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kcode_session_history.application import archives
+from kcode_session_history.application.log_cache import LogCache
+from kcode_session_history.application.ports import LogHeader
+from kcode_session_history.application.session import Session
+from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.cost import (
+    Pricing,
+    ProviderCostEstimator,
+    ProviderCostSummary,
+    UsageTotals,
+)
+from kcode_session_history.domain.chatend.events import ProviderReceipt
+from kcode_session_history.domain.chatend.metadata import SessionMetadata
+from kcode_session_history.domain.chatend.state import Chatend
+from kcode_session_history.domain.checks import (
+    check_storable,
+    coerce,
+    require_count,
+    require_filled,
+    require_id,
+)
+from kcode_session_history.domain.errors import InvalidInputError
+from kcode_session_history.domain.times import Clock
+from kcode_session_history.infrastructure.files import scratch
+from kcode_session_history.infrastructure.files.layout import LOG, Layout
+from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.log_mapper import LogMapper
+from kcode_session_history.wiring import Settings, make_backend, require_path
+
+__all__ = [
+    "LogHeader",
+    "create_session",
+    "legacy_provider_cost_summary_for_archive",
+    "open_session",
+    "read_header",
+    "replay",
+]
+
+
+def create_session(
+    path: str | os.PathLike[str], metadata: SessionMetadata, *, clock: Clock | None = None
+) -> Session:
+    """Make a log at `path`, whose name must be `{session_id}.session-log`, and open it."""
+    metadata = _checked(path, metadata)
+    require_count(metadata.effective_context_tokens, "effective_context_tokens", 1)
+    store, _ = _store_at(path, read_only=False)
+    store.files.make_directory(store.layout.sessions)
+    store.logs.create(LogHeader(metadata.session_id, metadata.created_at))
+    return _open(store, metadata, {"clock": clock})
+
+
+def open_session(
+    path: str | os.PathLike[str],
+    metadata: SessionMetadata,
+    default_provider_model: str | None = None,
+    estimator: ProviderCostEstimator | None = None,
+    *,
+    read_only: bool = False,
+    clock: Clock | None = None,
+) -> Session:
+    """Open the log at `path`. The metadata's ID and time must match its header."""
+    metadata = _checked(path, metadata)
+    store, session_id = _store_at(path, read_only=read_only)
+    settings = Settings(
+        clock=clock, default_provider_model=default_provider_model, estimator=estimator
+    )
+    session = _open(store, metadata, settings)
+    if not read_only:
+        names = store.files.names(store.layout.sessions)
+        scratch.sweep(store.files, store.layout.sessions, names)
+        found = store.layout.group(names).get(session_id)
+        if found and (found.objects or found.temporary):
+            store.remove_strays(session_id, found)
+    return session
+
+
+def read_header(path: str | os.PathLike[str]) -> LogHeader:
+    """Give the session ID and the creation time that a log's metadata must have."""
+    store, session_id = _store_at(path, read_only=True)
+    return store.logs.info(session_id).header
+
+
+def replay(
+    metadata: SessionMetadata,
+    log: str | os.PathLike[str] | bytes | Mapping[str, Any],
+    default_provider_model: str | None = None,
+    estimator: ProviderCostEstimator | None = None,
+) -> Chatend:
+    """Give the detached state of a log: a file's path, or an archive as bytes or parsed JSON.
+
+    Nothing is written, and no object is opened.
+    """
+    metadata = coerce(SessionMetadata, metadata)
+    codec = LogMapper()
+    if isinstance(log, bytes | Mapping):
+        archive = archives.parse_archive(log)
+        header, events = archive.get("header"), archives.archived_events(archive, codec)
+    else:
+        store, session_id = _store_at(log, read_only=True)
+        events = map(codec.to_domain_event, store.logs.select_events(session_id))
+        header = store.logs.info(session_id).header.to_dict()
+    expected = LogHeader(metadata.session_id, metadata.created_at).to_dict()
+    if not isinstance(header, Mapping) or any(header.get(key) != expected[key] for key in expected):
+        raise InvalidInputError("the metadata's session_id and created_at must match the log's")
+    return Chatend(Aggregate(metadata, Pricing(default_provider_model, estimator)).apply(events))
+
+
+def legacy_provider_cost_summary_for_archive(
+    archive: bytes | str | Mapping[str, Any],
+    default_provider_model: str | None,
+    estimator: ProviderCostEstimator,
+) -> ProviderCostSummary:
+    """Sum an archive's cost, pricing the receipts that have none. The archive is not changed."""
+    events = archives.archived_events(archives.parse_archive(archive), LogMapper())
+    totals = UsageTotals()
+    totals.add(
+        (event.kind for event in events if isinstance(event.kind, ProviderReceipt)),
+        Pricing(default_provider_model, estimator),
+    )
+    return ProviderCostSummary(totals.usd_nanos, totals.unpriced_calls)
+
+
+def _store_at(path: str | os.PathLike[str], *, read_only: bool) -> tuple[FileStore, str]:
+    directory, name = os.path.split(os.path.abspath(require_path(path)))
+    if not name.endswith(LOG):
+        raise InvalidInputError(f"a log's name must end in {LOG}, and {name!r:.80} does not")
+    store = FileStore(Layout(directory, sessions=directory), read_only=read_only)
+    return store, require_id(name.removesuffix(LOG), "a log's name")
+
+
+def _checked(path: str | os.PathLike[str], given: SessionMetadata) -> SessionMetadata:
+    metadata = coerce(SessionMetadata, given)
+    check_storable(metadata)
+    require_filled(metadata.created_at, "created_at")
+    name = require_id(metadata.session_id, "session_id") + LOG
+    if os.path.basename(require_path(path)) != name:
+        raise InvalidInputError(f"the log of session {metadata.session_id} must be called {name}")
+    return metadata
+
+
+def _open(store: FileStore, metadata: SessionMetadata, settings: Settings) -> Session:
+    logs = LogCache(make_backend(store, settings), capacity=0)
+    return Session(logs.take(metadata), logs.give_back)

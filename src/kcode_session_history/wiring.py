@@ -1,0 +1,111 @@
+"""The one place where a store is chosen and joined to the services."""
+
+import os
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Self, TypedDict, Unpack
+from uuid import UUID, uuid4
+
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.history import History
+from kcode_session_history.application.ports import Archive, Store
+from kcode_session_history.domain.chatend.cost import Pricing, ProviderCostEstimator
+from kcode_session_history.domain.checks import require_count
+from kcode_session_history.domain.control.retry import RetryPolicy
+from kcode_session_history.domain.errors import InvalidInputError
+from kcode_session_history.domain.times import Clock
+from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.log_mapper import LogMapper
+from kcode_session_history.infrastructure.memory.store import MemoryStore
+
+DEFAULT_CACHE_BYTES = 128 * 1024 * 1024
+
+_URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+class Settings(TypedDict, total=False):
+    """The optional keywords of `SessionHistory.open` and `SessionHistory.in_memory`."""
+
+    clock: Clock | None
+    """Gives an aware `datetime`. By default it is the system's."""
+    ids: Callable[[], UUID | str] | None
+    """Gives the UUID of each new session, command and stop. By default they are random."""
+    retry_policy: RetryPolicy | None
+    archive: Archive | None
+    """Where completed sessions go. By default it is the store's own."""
+    default_provider_model: str | None
+    """The model of the receipts that name none."""
+    estimator: ProviderCostEstimator | None
+    """Prices the receipts that carry no price."""
+    cache_bytes: int
+    """How much log, by its stored size, closed sessions may keep in memory. 128 MiB by default."""
+
+
+def make_backend(store: Store, settings: Settings) -> Backend:
+    """Join a store to the formats and to the caller's settings."""
+    if unknown := settings.keys() - Settings.__annotations__.keys():
+        raise InvalidInputError(f"unknown setting {min(unknown)!r}")
+    return Backend(
+        store,
+        LogMapper(),
+        JournalMapper(),
+        clock=settings.get("clock") or partial(datetime.now, UTC),
+        ids=settings.get("ids") or uuid4,
+        retry_policy=settings.get("retry_policy") or RetryPolicy(),
+        pricing=Pricing(settings.get("default_provider_model"), settings.get("estimator")),
+        archive=settings.get("archive") or store.archive,
+    )
+
+
+def require_path(location: object) -> str:
+    """Take a path that the operating system can be given."""
+    path = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise InvalidInputError(f"a path must be text without NUL, and not empty: {location!r:.80}")
+    return path
+
+
+def open_store(location: str | os.PathLike[str], *, read_only: bool = False) -> Store:
+    """Open the store that a path or a URL names."""
+    path = require_path(location)
+    if url := _URL.match(path):
+        raise InvalidInputError(f"there is no store for the URL scheme {url[1]!r}")
+    return FileStore.open(path, read_only=read_only)
+
+
+class SessionHistory(History):
+    """A store of agent sessions. Any number of threads and processes may share one.
+
+    Use `open` or `in_memory`; the constructor is for a `Store` of your own.
+    """
+
+    def __init__(self, store: Store, **settings: Unpack[Settings]) -> None:
+        try:
+            cache = require_count(settings.get("cache_bytes", DEFAULT_CACHE_BYTES), "cache_bytes")
+            super().__init__(make_backend(store, settings), cache)
+            self._start_up()
+        except BaseException:
+            store.close()
+            raise
+
+    @classmethod
+    def open(
+        cls,
+        location: str | os.PathLike[str],
+        *,
+        read_only: bool = False,
+        **settings: Unpack[Settings],
+    ) -> Self:
+        """Open a data directory, making it if need be, and recover from any crash.
+
+        With `read_only`, no byte changes, and a store that does not exist is a `NotFoundError`.
+        """
+        return cls(open_store(location, read_only=read_only), **settings)
+
+    @classmethod
+    def in_memory(cls, **settings: Unpack[Settings]) -> Self:
+        """Make an empty store that follows the same rules and keeps nothing."""
+        return cls(MemoryStore(), **settings)
