@@ -1,7 +1,9 @@
 """An open store with its streams and its settings: what every service works on."""
 
+import time
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import lru_cache, partial
 from uuid import UUID
 
 from kcode_session_history.application.ports import Archive, Store
@@ -23,7 +25,7 @@ class Backend:
         log_codec: LogCodec,
         journal_codec: Codec[ControlEvent, ControlEvent],
         *,
-        clock: times.Clock,
+        clock: times.Clock | None,
         ids: Callable[[], UUID | str],
         retry_policy: RetryPolicy,
         pricing: Pricing,
@@ -34,7 +36,10 @@ class Backend:
         self.journal_codec = journal_codec
         self.log = Stream(log_codec, store.logs)
         self.journal = Stream(journal_codec, store.journals)
-        self.clock = clock
+        self._clock = clock or partial(datetime.now, UTC)
+        self.clock_text: Callable[[], str] = (
+            (lambda: times.spell(clock())) if clock else lambda: _spell_second(time.time() // 1)
+        )
         self.retry_policy = retry_policy
         self.pricing = pricing
         self.archive = archive
@@ -43,14 +48,14 @@ class Backend:
 
     def now(self) -> datetime:
         """Read the clock."""
-        moment = self.clock()
+        moment = self._clock()
         if not isinstance(moment, datetime) or moment.utcoffset() is None:
             raise InvalidInputError("the clock must return a datetime with a time zone")
         return moment
 
     def time_text(self, given: str | datetime | None, field: str = "recorded_at") -> str:
         """Take a caller's time, or else the clock's."""
-        return times.spell(self.clock()) if given is None else times.time_text(given, field)
+        return self.clock_text() if given is None else times.time_text(given, field)
 
     def new_id(self) -> str:
         """Make the ID of a session, a command or a stop."""
@@ -70,6 +75,12 @@ class Backend:
         self.require_open()
         if self.store.read_only:
             raise ConflictError("the session history is open read-only")
+
+
+@lru_cache(maxsize=1)
+def _spell_second(second: float) -> str:
+    # Spelt afresh for each event, the time would be a tenth of an append's own cost.
+    return times.spell(datetime.fromtimestamp(second, UTC))
 
 
 def require_uuid(text: str, field: str) -> str:

@@ -13,7 +13,6 @@ from kcode_session_history.application.controls import CompletedError
 from kcode_session_history.application.ports import LogHeader
 from kcode_session_history.application.service import Service
 from kcode_session_history.application.session import Session
-from kcode_session_history.application.streams import LogEntry
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.boxes import BoxOwner
 from kcode_session_history.domain.chatend.decide import Draft
@@ -144,7 +143,7 @@ class Creation(Service):
             about = self._new_metadata(kind, effective_context_tokens, None, started_at)
             draft = Draft(Ledger(about), about.created_at)
             draft.create_box("Source", BoxOwner.USER, text)
-            entry = LogEntry(about.session_id, draft.events[0])
+            entry = (about.session_id, draft.events[0], None)
             state = checkpoints.first_state(about, source_session_type, {}, ingressSource=source)
             first = self._backend.log_codec.to_stored_event(entry)
             return self._create("enqueue_ingress", about, state, [first])

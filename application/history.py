@@ -6,7 +6,7 @@ from typing import Self
 from kcode_session_history.application.commands import Commands
 from kcode_session_history.application.completion import Completion
 from kcode_session_history.application.controls import logger
-from kcode_session_history.application.creation import Creation
+from kcode_session_history.application.forking import Forking
 from kcode_session_history.application.listing import Listing
 from kcode_session_history.application.objects import Objects
 from kcode_session_history.application.reading import Reading
@@ -20,7 +20,7 @@ from kcode_session_history.domain.errors import (
 )
 
 
-class History(Creation, Reading, Listing, Completion, Commands, Stops, Objects):
+class History(Forking, Reading, Listing, Completion, Commands, Stops, Objects):
     """A store of sessions. Any number of threads and processes may share one."""
 
     def close(self) -> None:

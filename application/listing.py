@@ -76,6 +76,18 @@ class Listing(Service):
         )
         return [self._with_digest(row) for row in islice(rows, limit)]
 
+    def find_ids(self, prefix: str) -> list[str]:
+        """List the sessions whose ID, or archive ID, starts with a prefix. An exact one wins."""
+        require_text(prefix, "prefix")
+        live = [record.id for record in self._controls.catalog().page(None, None, None)]
+        names = {name: name for name in (*live, *self._controls.damaged)}
+        for receipt in self._store.receipts.all():
+            archive_id = receipt.session_object_id
+            names[archive_id] = names[receipt.session_id or archive_id] = archive_id
+        if prefix in names:
+            return [names[prefix]]
+        return sorted({found for name, found in names.items() if name.startswith(prefix)})
+
     def health(self) -> Health:
         """Find the damaged sessions. It reads each log once, and afterwards only what is new."""
         records = self._controls.catalog().page(None, None, None)

@@ -9,7 +9,6 @@ from eventsourcing.persistence import IntegrityError
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.ports import LogInfo, ObjectInfo
 from kcode_session_history.application.streaming import ObjectData, check_room, chunks_of, drain
-from kcode_session_history.application.streams import LogEntry
 from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import (
@@ -123,8 +122,8 @@ class OpenLog:
             pending_id = draft.allocate(PendingKind.OBJECT, transport)
             upload_name = final_name() if is_upload else None
             # Refused now, an event that is too large leaves no object behind.
-            self.backend.log_codec.to_stored_event(LogEntry(self.id, draft.events[0], upload_name))
-            self._write(lambda: staged.place(pending_id.number, final_name()))
+            self.backend.log_codec.to_stored_event((self.id, draft.events[0], upload_name))
+            self._write(staged.place, pending_id.number, final_name())
             self._save(draft.events, upload_name)
             stored = store.objects.describe(self.id, pending_id.number)
         self.aggregate.apply(draft.events)
@@ -169,7 +168,7 @@ class OpenLog:
             )
         self.verify_objects()
         try:
-            self._write(lambda: self.backend.store.logs.seal(self.id, self.length))
+            self._write(self.backend.store.logs.seal, self.id, self.length)
         except IntegrityError:
             self.seal()
         self.sealed = True
@@ -193,12 +192,11 @@ class OpenLog:
             raise ConflictError(f"session {self.id} is sealed")
 
     def _save(self, events: list[Event], upload_name: str | None = None) -> None:
-        entries = [LogEntry(self.id, event, upload_name) for event in events]
-        self._write(lambda: self.backend.log.append(entries))
+        self._write(self.backend.log.append, [(self.id, event, upload_name) for event in events])
 
-    def _write(self, write: Callable[[], object]) -> None:
+    def _write(self, write: Callable[..., object], *arguments: object) -> None:
         try:
-            write()
+            write(*arguments)
         except SyncFailedError as error:
             self._failure, self.reusable = error, False
             raise

@@ -61,7 +61,7 @@ class Reading(Service):
             events = tuple(log.aggregate.ledger.events)
             if checkpoints.stored_metadata(record) is None:
                 return SessionView(record, events)
-            state = Chatend(log.aggregate, self._backend.clock)
+            state = Chatend(log.aggregate, self._backend.clock_text)
             context = state.projection()
             detach(state)
         return SessionView(record, events, state, context)

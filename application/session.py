@@ -37,7 +37,7 @@ class Session:
     def __init__(self, log: OpenLog, on_close: Callable[[OpenLog], None]) -> None:
         self._log = log
         self._on_close = on_close
-        self._state = Chatend(log.aggregate, log.backend.clock)
+        self._state = Chatend(log.aggregate, log.backend.clock_text)
         self._lock = RLock()
         self._final: tuple[dict[PendingId, ObjectLocation], bool] | None = None
 

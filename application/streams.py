@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from eventsourcing.application import Application
 from eventsourcing.persistence import AggregateRecorder, JSONTranscoder, Mapper, StoredEvent
@@ -15,13 +15,8 @@ R = TypeVar("R")
 W = TypeVar("W")
 
 
-class LogEntry(NamedTuple):
-    """An event on its way to a log. An upload is stored as its file name alone."""
-
-    originator_id: str
-    event: Event
-    upload_name: str | None = None
-
+LogEntry: TypeAlias = tuple[str, Event, str | None]
+"""A session's ID, its event, and for an upload the file name that is stored in its place."""
 
 if TYPE_CHECKING:
     # Its signatures want the aggregate's ID on each event, which the stored formats leave out.

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.json_values import freeze
-from kcode_session_history.domain.values import MAX_COUNT, Value
+from kcode_session_history.domain.values import MAX_COUNT, NOTHING, Value
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def check_storable(subject: Value, prefix: str = "") -> None:
     """Refuse a value that could not be read back exactly, here or in Rust."""
     for name in subject.__slots__:
         field = getattr(subject, name)
-        if field is None or (type(field) is str and field.isascii()):
+        if field is None or field is NOTHING or (type(field) is str and field.isascii()):
             continue
         if isinstance(field, Value):
             check_storable(field, f"{prefix}{name}.")
@@ -67,6 +67,8 @@ def check_storable(subject: Value, prefix: str = "") -> None:
 
 def require_text(given: object, field: str) -> str:
     """Take any valid Unicode."""
+    if type(given) is str and given.isascii():
+        return given
     if not isinstance(given, str):
         raise InvalidInputError(f"{field} must be text, not {type(given).__name__}")
     text: str = freeze(given, field)

@@ -67,6 +67,22 @@ class Value:
         return self
 
 
+def unchecked(kind: type[T]) -> Callable[..., T]:
+    """Give a constructor that takes every field, in order, and validates none.
+
+    It is for parts that are valid already, on paths that each event takes.
+    """
+    setters = [vars(kind)[name].__set__ for name in vars(kind)["__slots__"]]
+
+    def build(*fields: object) -> T:
+        built = object.__new__(kind)
+        for index, field in enumerate(fields):
+            setters[index](built, field)
+        return built
+
+    return build
+
+
 def omitted_when(default: Any, **options: Any) -> Any:
     """Declare a field that is left out of the JSON while it has its default."""
     return Field(default=default, exclude_if=lambda value: value == default, **options)

@@ -43,7 +43,6 @@ _Role = Literal[
 ]
 _OWNER_ROLES = {"user": "user-message", "kennedy": "kennedy-message", "tool": "tool-result"}
 _MESSAGE_STARTS = (b'{"role":"user-message"', b'{"role":"kennedy-message"')
-_DERIVED_IDS = {BoxCreated: {"kind": {"box_id"}}, PendingAllocated: {"kind": {"pending_id"}}}
 
 
 class _Envelope(TypedDict):
@@ -117,18 +116,39 @@ def _envelope(event: Event) -> str:
     envelope = {
         "contextEventVersion": FORMAT_VERSION,
         "recordedAt": event.recorded_at,
-        "kind": kind,
+        "kind": _stored_kind(kind),
     }
     if type(kind) is PendingAllocated and kind.transport is not None:
         envelope["transport"] = kind.transport
-    return to_json(envelope, exclude=_DERIVED_IDS.get(type(kind))).decode()
+    return to_json(envelope).decode()
+
+
+def _stored_kind(kind: EventKind) -> object:
+    """Leave out the IDs that follow from an event's position."""
+    if type(kind) is BoxCreated:
+        owner, content = kind.owner, kind.content
+        return {
+            "type": kind.type,
+            "name": kind.name,
+            "owner": owner if owner.kind == "tool" else {"kind": owner.kind},
+            "content": {
+                "text": content.text,
+                "objects": [*content.objects],
+                "metadata": content.metadata,
+            },
+        }
+    if type(kind) is PendingAllocated:
+        return {"type": kind.type, "resource": kind.resource.value}
+    return kind
 
 
 def _role(kind: EventKind) -> str:
     match kind:
         case BoxCreated():
+            if role := _OWNER_ROLES.get(kind.owner.kind):
+                return role
             failed = _has(kind.content.metadata, "capacityError", True)
-            return _OWNER_ROLES.get(kind.owner.kind, "system-error" if failed else "system-message")
+            return "system-error" if failed else "system-message"
         case (
             kinds.ToolInvoked()
             | kinds.BoxDehydrated()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema
 from pydantic_core import CoreSchema, core_schema
 
-from kcode_session_history.domain.checks import coerce
+from kcode_session_history.domain.checks import check_storable, coerce, require_text
 from kcode_session_history.domain.json_values import same_json
 from kcode_session_history.domain.values import (
     NOTHING,
@@ -16,6 +16,7 @@ from kcode_session_history.domain.values import (
     Text,
     Value,
     omitted_when,
+    unchecked,
     value,
 )
 
@@ -68,9 +69,16 @@ class BoxContent(Value):
         )
 
 
+_trusted_content = unchecked(BoxContent)
+
+
 def as_content(given: BoxContent | str) -> BoxContent:
-    """Take content, or text that stands for it."""
-    return BoxContent(given) if isinstance(given, str) else coerce(BoxContent, given)
+    """Take content that can be stored, or text that stands for it."""
+    if isinstance(given, str):
+        return _trusted_content(require_text(given, "content.text"), NOTHING, None)
+    content = coerce(BoxContent, given)
+    check_storable(content, "content.")
+    return content
 
 
 def _content_or_text(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:

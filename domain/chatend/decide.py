@@ -23,10 +23,12 @@ from kcode_session_history.domain.checks import (
     require_filled,
     require_list,
     require_mapping,
-    require_record_size,
     require_text,
 )
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+from kcode_session_history.domain.values import unchecked
+
+_box_created = unchecked(kinds.BoxCreated)
 
 
 class Draft:
@@ -53,7 +55,12 @@ class Draft:
             kind = adapter(EventKind).validate_python(kind)
         if kinds.allocates_object(kind):
             raise InvalidInputError("only stage_object allocates objects")
-        return self._add(kind, self.recorded_at if recorded_at is None else recorded_at)
+        time = self.recorded_at if recorded_at is None else recorded_at
+        if not isinstance(kind, kinds.BoxCreated):
+            return self._add(kind, time)
+        if kind.box_id not in (0, self.next_id):
+            raise InvalidInputError(f"box_id must be {self.next_id}, the ID of its event")
+        return self._create(kind.name, kind.owner, kind.content, time)
 
     def add_events(self, events: Iterable[Event]) -> None:
         """Add whole events, which must be numbered from `next_id`."""
@@ -67,10 +74,7 @@ class Draft:
 
     def create_box(self, name: str, owner: BoxOwner, content: BoxContent | str) -> BoxId:
         """Add a new box."""
-        created = kinds.BoxCreated(
-            box_id=self.next_id, name=name, owner=owner, content=as_content(content)
-        )
-        return self._add(created, self.recorded_at)
+        return self._create(name, owner, content, self.recorded_at)
 
     def update_box(self, box_id: BoxId, content: BoxContent | str) -> EventId | None:
         """Replace a box's content, unless it is the same."""
@@ -109,14 +113,28 @@ class Draft:
 
     def box(self, box_id: BoxId) -> Box:
         """Get a box with the phase and the content that the batch so far leaves it."""
-        return self._boxes.get(box_id) or self.ledger.box(box_id)
+        if box := self._boxes.get(box_id):
+            return box
+        index = box_id - len(self.ledger.events) - 1
+        new = self.events[index].kind if 0 <= index < len(self.events) else None
+        if isinstance(new, kinds.BoxCreated):
+            return Box(box_id, new.name, new.owner, "", new.content, box_id, [])
+        return self.ledger.box(box_id)
+
+    def _create(
+        self, name: str, owner: BoxOwner, content: BoxContent | str, recorded_at: str
+    ) -> BoxId:
+        if type(owner) is not BoxOwner or owner.kind == "tool":
+            check_storable(owner := coerce(BoxOwner, owner), "owner.")
+        box_id = self.next_id
+        created = _box_created("box_created", box_id, _name(name), owner, as_content(content))
+        self.events.append(trusted_event(box_id, recorded_at, created))
+        return box_id
 
     def _add(self, kind: EventKind, recorded_at: str) -> EventId:
         event_id = self.next_id
         check_storable(kind)
         match kind:
-            case kinds.BoxCreated():
-                kind = self._admit_box(kind, event_id)
             case kinds.BoxChange():
                 self._admit_change(kind)
             case kinds.ToolInvoked() | kinds.ToolCompleted():
@@ -137,14 +155,6 @@ class Draft:
         self.events.append(trusted_event(event_id, recorded_at, kind))
         return event_id
 
-    def _admit_box(self, kind: kinds.BoxCreated, box_id: BoxId) -> kinds.BoxCreated:
-        if kind.box_id not in (0, box_id):
-            raise InvalidInputError(f"box_id must be {box_id}, the ID of its event")
-        _check_name(kind.name)
-        require_record_size(len(kind.content.text), "content.text")
-        self._boxes[box_id] = Box(box_id, kind.name, kind.owner, "", kind.content, box_id, [])
-        return kind if kind.box_id else replace(kind, box_id=box_id)
-
     def _admit_change(self, change: kinds.BoxChange) -> None:
         box = self.box(change.box_id)
         phase, content = next_phase(box.id, box.phase, change.trigger), box.content
@@ -152,7 +162,7 @@ class Draft:
             case kinds.CanonicalUpdated():
                 content = change.content
             case kinds.BoxRenamed():
-                _check_name(change.name)
+                _name(change.name)
             case kinds.BoxSummarized():
                 require_filled(change.text, "a summary")
         self._boxes[box.id] = Box(box.id, box.name, box.owner, "", content, box.id, [], phase)
@@ -165,10 +175,12 @@ class Draft:
         self.calls.track(kind)
 
 
-def _check_name(name: str) -> None:
+def _name(given: str) -> str:
+    name = require_filled(given, "name")
     # A line break would let a name end its header and forge another.
-    if require_filled(name, "name").splitlines() != [name]:
+    if not name.isprintable() and name.splitlines() != [name]:
         raise InvalidInputError("name must not have a line break")
+    return name
 
 
 def _change_to(box_id: BoxId, wish: BoxRepresentation) -> EventKind:

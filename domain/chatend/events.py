@@ -8,7 +8,15 @@ from pydantic import Field
 from kcode_session_history.domain.chatend.boxes import BoxOwner, Content
 from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.chatend.metadata import SessionKind
-from kcode_session_history.domain.values import Count, Items, Json, Text, Value, omitted_when, value
+from kcode_session_history.domain.values import (
+    Count,
+    Items,
+    Json,
+    Text,
+    Value,
+    omitted_when,
+    value,
+)
 
 
 class PendingKind(StrEnum):
@@ -292,13 +300,11 @@ class Transition(Value):
     events: Items[Event]
 
 
-_set_id, _set_time, _set_kind = (
-    vars(Event)[name].__set__ for name in ("id", "recorded_at", "kind")
-)
+_set_id, _set_time, _set_kind = (vars(Event)[name].__set__ for name in Event.__slots__)
 
 
 def trusted_event(event_id: int, recorded_at: str, kind: EventKind) -> Event:
-    """Build an event from parts that are already valid, at a third of the cost."""
+    """Build an event from valid parts. It is `unchecked(Event)`, unrolled for replay's sake."""
     event = object.__new__(Event)
     _set_id(event, event_id)
     _set_time(event, recorded_at)

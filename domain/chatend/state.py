@@ -43,7 +43,7 @@ class Chatend:
     detached from any clock, the time of its last event.
     """
 
-    def __init__(self, aggregate: Aggregate, clock: times.Clock | None = None) -> None:
+    def __init__(self, aggregate: Aggregate, clock: Callable[[], str] | None = None) -> None:
         self._aggregate: Callable[[], Aggregate] = lambda: aggregate
         self._clock = clock
 
@@ -213,7 +213,7 @@ class Chatend:
 
     def _now(self) -> str:
         if self._clock:
-            return times.spell(self._clock())
+            return self._clock()
         # An upload has no time of its own.
         recorded = (event.recorded_at for event in reversed(self._ledger.events))
         text = next(filter(None, recorded), self.metadata.created_at)

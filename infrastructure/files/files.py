@@ -83,8 +83,10 @@ class Opened:
             except OSError:
                 pass
             finally:
-                with suppress(OSError):
+                try:  # noqa: SIM105 (every append comes through here, and `suppress` is slow)
                     disk.close(fd)
+                except OSError:
+                    pass
         if isinstance(error, OSError):
             raise storage_error(error, self._path) from error
 

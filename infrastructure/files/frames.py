@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+from eventsourcing.persistence import StoredEvent
 from pydantic_core import from_json, to_json
 
 from kcode_session_history.application.ports import LOG_FORMAT_VERSION, LogHeader
@@ -33,10 +34,14 @@ def encode_header(header: LogHeader) -> bytes:
     return MAGIC + frame(HEADER, to_json(header.to_dict()))
 
 
-def encode_batch(payloads: Sequence[bytes]) -> list[bytes]:
-    """Encode events that must be read whole or not at all."""
-    marked = [payload + _CONTINUED for payload in payloads[:-1]]
-    return [frame(EVENT, payload) for payload in (*marked, *payloads[-1:])]
+def encode_batch(events: Sequence[StoredEvent], offset: int) -> tuple[bytes, list[int]]:
+    """Encode events that must be read whole or not at all, and give the offset after each."""
+    parts, ends, last = [], [], events[-1]
+    for event in events:
+        parts.append(frame(EVENT, event.state if event is last else event.state + _CONTINUED))
+        offset += len(parts[-1])
+        ends.append(offset)
+    return b"".join(parts), ends
 
 
 def decode_header(data: bytes, path: str) -> tuple[LogHeader, int]:

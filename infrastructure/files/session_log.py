@@ -4,7 +4,6 @@ import os
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 from uuid import UUID
 
@@ -63,15 +62,14 @@ class FileLogs(Logs):
             return
         session_id = str(stored_events[0].originator_id)
         path = self._layout.log(session_id)
-        batch = frames.encode_batch([event.state for event in stored_events])
         try:
             with self._files.locked(path) as fd:
                 cursor, size = self._current(session_id, fd)
                 if cursor.sealed:
                     raise ConflictError(f"session {session_id} is sealed")
                 check_follows(stored_events, cursor.length)
-                self._files.append(fd, path, b"".join(batch), cursor.end, size)
-                ends = list(accumulate(map(len, batch), initial=cursor.end))[1:]
+                batch, ends = frames.encode_batch(stored_events, cursor.end)
+                self._files.append(fd, path, batch, cursor.end, size)
                 cursor.ends.extend(ends)
                 cursor.end = ends[-1]
         except MissingFileError:

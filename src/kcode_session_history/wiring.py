@@ -3,8 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime
-from functools import partial
 from typing import Self, TypedDict, Unpack
 from uuid import UUID, uuid4
 
@@ -52,7 +50,7 @@ def make_backend(store: Store, settings: Settings) -> Backend:
         store,
         LogMapper(),
         JournalMapper(),
-        clock=settings.get("clock") or partial(datetime.now, UTC),
+        clock=settings.get("clock"),
         ids=settings.get("ids") or uuid4,
         retry_policy=settings.get("retry_policy") or RetryPolicy(),
         pricing=Pricing(settings.get("default_provider_model"), settings.get("estimator")),
