@@ -1,0 +1,37 @@
+"""Runs the benchmarks and prints a Markdown table: `make bench ARGS="--large appends"`."""
+
+import pkgutil
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+import benchmarks
+from benchmarks import report
+from benchmarks.harness import SUITES
+
+for module in pkgutil.iter_modules(benchmarks.__path__):
+    if module.name != "__main__":
+        import_module(f"benchmarks.{module.name}")
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(sorted(SUITES)))
+@click.option("--large", is_flag=True, help="Run each row at ten times its usual size.")
+@click.option("--directory", default=".", help="Where to write. It must be on a real disk.")
+@click.option("--publish", is_flag=True, help="Put the results into docs/performance.md.")
+def main(names, large, directory, publish):
+    """Run the named suites, or all of them."""
+    results = {}
+    click.echo(report.HEADING)
+    for name in names or SUITES:
+        with tempfile.TemporaryDirectory(prefix=".bench-", dir=directory) as scratch:
+            for row in SUITES[name](Path(scratch).resolve(), 10 if large else 1):
+                results.setdefault(name, []).append(row)
+                click.echo(report.line(row))
+    if publish:
+        report.publish(results)
+
+
+main()
