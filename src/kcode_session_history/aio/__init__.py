@@ -1,0 +1,11 @@
+"""The same store for `asyncio`. Each call runs its synchronous twin in a worker thread.
+
+A call that has begun always ends before a cancellation surfaces, so memory and disk agree
+afterwards. A cancelled write may therefore have been made.
+"""
+
+from kcode_session_history.aio._bridge import Opening
+from kcode_session_history.aio._history import AsyncSessionHistory
+from kcode_session_history.aio._session import AsyncObjectStream, AsyncSession
+
+__all__ = ["AsyncObjectStream", "AsyncSession", "AsyncSessionHistory", "Opening"]
