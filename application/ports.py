@@ -6,7 +6,7 @@ durable when it returns or, in a store with transactions, when the outermost `tr
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from eventsourcing.persistence import AggregateRecorder, StoredEvent
 
 from kcode_session_history.domain.chatend.identifiers import EventId
-from kcode_session_history.domain.control.aggregate import Key
+from kcode_session_history.domain.control.aggregate import Control, Key
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import (
     CompletionReceipt,
@@ -62,6 +62,9 @@ class Logs(AggregateRecorder):
     `insert_events` takes one session's next events, all or none. It locks for itself, and raises
     `IntegrityError` if they do not start at the next position, `ConflictError` if the log is
     sealed, and `NotFoundError` if it is gone. `select_events` of an unknown log gives nothing.
+
+    Where a claimant can die while its process runs on, a session on which it had a claim is
+    *fenced*: that connection's writes to the log raise `ConflictError`, until it claims again.
     """
 
     @abstractmethod
@@ -78,6 +81,9 @@ class Logs(AggregateRecorder):
 
     def reopen(self, session_id: str) -> None:
         """Take writes again after a failed sync."""
+
+    def unfence(self, session_id: str) -> None:
+        """Take writes again after a lost claim, if somebody has since done the claimed work."""
 
 
 class Journals(AggregateRecorder):
@@ -171,6 +177,11 @@ class Listing(NamedTuple):
     stop_head: StopRequest | None
     compactable: bool
 
+    @classmethod
+    def of(cls, control: Control) -> "Listing":
+        """Describe a session."""
+        return cls(control.record, control.command_head, control.stop_head, control.compactable)
+
 
 class Catalog(Protocol):
     """An index over the journals, so that no query has to read them."""
@@ -202,7 +213,7 @@ class Catalog(Protocol):
         """List records by the position of their `updated_at` and ID."""
 
     def compactable(self) -> list[str]:
-        """Name the sessions whose journals compaction would shorten."""
+        """Name sessions whose journals compaction would shorten: all, or one start-up's share."""
 
 
 class Store(ABC):
@@ -219,6 +230,9 @@ class Store(ABC):
     def transaction(self) -> AbstractContextManager[object]:
         """Make this thread's writes atomic, in a store that can. Calls may nest."""
         return nullcontext()
+
+    def on_rollback(self, undo: Callable[[], object]) -> None:  # noqa: B027 (as `transaction`)
+        """Call `undo` if this thread's transaction fails, before another thread gets its locks."""
 
     @abstractmethod
     def lock(self, session_id: str) -> AbstractContextManager[object]:
@@ -242,6 +256,10 @@ class Store(ABC):
 
         The session's lock is held. Give the listed receipt. `objects` are the session's objects.
         """
+
+    def session_ids(self) -> Collection[str]:
+        """Name every session that has a log or a journal, whatever state they are in."""
+        raise NotImplementedError
 
     def recover(self) -> None:  # noqa: B027 (most stores have nothing to do)
         """Clear away what crashes left: temporary data, and the rest of half-done deletions."""
