@@ -1,21 +1,32 @@
 """What the commands share: the group, the options, and safe output."""
 
+import io
 import json
+import logging
 import re
 import sys
+import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from kcode_session_history import __version__
-from kcode_session_history.domain.errors import SessionHistoryError
+from kcode_session_history.domain.errors import (
+    InvalidInputError,
+    NotFoundError,
+    SessionHistoryError,
+)
 
 if TYPE_CHECKING:
     from kcode_session_history import SessionHistory
 
 T = TypeVar("T")
 
+_TICK_SECONDS = 0.5
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -42,21 +53,49 @@ def progress(items: Iterable[T], label: str) -> Iterator[T]:
         yield from bar
 
 
-data_option = click.option(
+@contextmanager
+def working(label: str) -> Iterator[None]:
+    """Count the seconds of one long step, on standard error if that is a terminal."""
+    done = threading.Event()
+
+    def tick() -> None:
+        for ticks in count(1):
+            if done.wait(_TICK_SECONDS):
+                click.echo("\r\x1b[K" * (ticks > 1), err=True, nl=False)
+                return
+            click.echo(f"\r{label}: {ticks * _TICK_SECONDS:.1f} s", err=True, nl=False)
+
+    if not sys.stderr.isatty():
+        yield
+        return
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        ticker.join()
+
+
+_data = partial(
+    click.option,
     "--data",
     envvar="SESSION_HISTORY_DATA",
     show_envvar=True,
-    required=True,
     metavar="DIR|URL",
     help="The store: a data directory or a postgresql:// URL.",
 )
+data_option = _data(required=True)
+optional_data_option = _data()
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def open_history(data: str, *, write: bool = False) -> "SessionHistory":
+def open_history(data: str | None, *, write: bool = False) -> "SessionHistory":
     """Open a store that exists. A mistyped location is never made into one."""
     from kcode_session_history import SessionHistory
 
+    if data is None:
+        raise click.UsageError("an ID needs a store: pass --data, or set SESSION_HISTORY_DATA")
     history = SessionHistory.open(data, read_only=True)
     if not write:
         return history
@@ -66,22 +105,58 @@ def open_history(data: str, *, write: bool = False) -> "SessionHistory":
 
 def resolve_id(history: "SessionHistory", prefix: str) -> str:
     """Find the one session whose ID, or whose archive's ID, starts with a prefix."""
+    if not prefix:
+        raise click.UsageError("the ID is empty")
+    with suppress(NotFoundError, InvalidInputError):
+        return history.get(prefix).id  # a whole ID needs no scan of the store
     matches = history.find_ids(prefix)
-    if len(matches) != 1:
-        problem = "more than one session starts" if matches else "no session starts"
-        raise click.ClickException(f"{problem} with {prefix!r}")
+    if not matches:
+        raise NotFoundError(f"no session starts with {prefix!r}")
+    if len(matches) > 1:
+        some = ", ".join(matches[:3]) + (", ..." if matches[3:] else "")
+        raise InvalidInputError(f"{len(matches)} sessions start with {prefix!r}: {some}")
     return matches[0]
 
 
+class _LogLines(logging.Handler):
+    """Shows the library's warnings, which can quote stored text."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(printable(self.format(record)), err=True)
+
+
+@contextmanager
+def _errors_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
+        raise
+    except click.ClickException as error:
+        brief = click.ClickException(one_line(error.format_message()))
+        brief.exit_code = error.exit_code  # type: ignore[misc]
+        raise brief from None
+    except (SessionHistoryError, OSError, ModuleNotFoundError) as error:
+        raise click.ClickException(one_line(str(error))) from None
+
+
 class _Group(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _errors_in_one_line():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        handler = _LogLines(logging.WARNING)
+        logging.root.addHandler(handler)
         try:
-            return super().invoke(ctx)
-        except SessionHistoryError as error:
-            raise click.ClickException(one_line(str(error))) from None
+            with _errors_in_one_line():
+                return super().invoke(ctx)
+        finally:
+            logging.root.removeHandler(handler)
 
 
-@click.group(cls=_Group)
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
     """Inspect and look after stored agent sessions."""

@@ -1,0 +1,98 @@
+"""What the command line and the HTTP adapter both say about sessions."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
+from kcode_session_history.application.listing import SessionSummary
+from kcode_session_history.domain.chatend import events as kinds
+from kcode_session_history.domain.chatend.boxes import BoxOwner
+from kcode_session_history.domain.control.records import Phase
+from kcode_session_history.domain.machines import Machine
+
+GIST_LENGTH = 120
+SUMMARY_KEYS = frozenset({"firstUserMessage", "boxCount", "eventCount"})
+"""The keys that tell a summary's `state` from a checkpoint."""
+
+
+def summary_json(row: SessionSummary) -> dict[str, Any]:
+    """Give a row of the listing as a record. Damage is only flagged: its wording has paths."""
+    flags = {"summary": True, "damaged": True} if row.damaged else {"summary": True}
+    if row.record is None:
+        return {"id": row.id, "phase": None, "updated_at": row.updated_at, "state": {}, **flags}
+    if row.phase is Phase.COMPLETE:
+        return row.record.to_dict() | flags
+    state = row.record.state
+    metadata = state.get("chatendMetadata")
+    channel = metadata.get("channel") if isinstance(metadata, Mapping) else None
+    brief = {
+        "sessionType": state.get("sessionType"),
+        "channel": state.get("channel", channel),
+        "freeTime": state.get("freeTime"),
+        "orchestration": state.get("orchestration"),
+        "pendingTurn": state.get("pendingTurn", False),
+        "firstUserMessage": row.title,
+        "boxCount": row.box_count,
+        "eventCount": row.event_count,
+    }
+    return {**row.record.model_dump(mode="json", exclude={"state"}), "state": brief, **flags}
+
+
+def owner_name(owner: BoxOwner) -> str:
+    """Name an owner in a word or two."""
+    return owner.kind if owner.tool_instance is None else f"tool {owner.tool_instance}"
+
+
+def gist(kind: kinds.EventKind) -> str:
+    """Say briefly what an event holds. It is stored text, and not yet safe to show."""
+    match kind:
+        case kinds.BoxCreated():
+            text = f"{kind.name} ({owner_name(kind.owner)}): {kind.content.text[:GIST_LENGTH]}"
+        case kinds.CanonicalUpdated():
+            text = f"box {kind.box_id}: {kind.content.text[:GIST_LENGTH]}"
+        case kinds.BoxSummarized():
+            text = f"box {kind.box_id}: {kind.text[:GIST_LENGTH]}"
+        case kinds.BoxRenamed():
+            text = f"box {kind.box_id}: {kind.name}"
+        case kinds.BoxChange():
+            text = f"box {kind.box_id}"
+        case kinds.ToolInvoked():
+            text = f"{kind.tool_name} {_json(kind.arguments)}"
+        case kinds.ToolCompleted():
+            text = f"{kind.tool_name} {_json(kind.outcome)}"
+        case kinds.ProviderReceipt():
+            counts = {"in": kind.input_tokens, "out": kind.output_tokens}
+            text = ", ".join(f"{n} tokens {way}" for way, n in counts.items() if n is not None)
+        case kinds.InferenceSubmitted():
+            text = f"about {kind.estimated_input_tokens} tokens"
+        case kinds.PendingAllocated():
+            text = f"{kind.pending_id} ({kind.resource})"
+        case kinds.Note():
+            text = f"{kind.label} {_json(kind.value)}"
+        case _:
+            fields = (name for name in kind.__slots__ if name != "type")
+            text = " ".join(f"{name}={_json(getattr(kind, name))}" for name in fields)
+    return text if len(text) <= GIST_LENGTH else text[: GIST_LENGTH - 1] + "…"
+
+
+class Edge(NamedTuple):
+    """A transition of a state machine."""
+
+    source: str
+    target: str
+    trigger: str
+
+
+def edges(machine: type[Machine]) -> list[Edge]:
+    """List a machine's transitions."""
+    return [
+        Edge(state.value, transition.target.value, str(event.id))
+        for state in machine.states
+        for transition in state.transitions
+        for event in transition.events
+    ]
+
+
+def _json(value: object) -> str:
+    return to_json(value).decode()

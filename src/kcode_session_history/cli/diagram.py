@@ -1,0 +1,52 @@
+"""`diagram`."""
+
+import click
+
+from kcode_session_history.cli._common import (
+    echo_json,
+    json_option,
+    main,
+    open_history,
+    optional_data_option,
+    resolve_id,
+    working,
+)
+
+
+@main.command()
+@click.argument("prefix", metavar="[ID]", required=False)
+@optional_data_option
+@click.option(
+    "--machine",
+    "name",
+    type=click.Choice(["lifecycle", "command", "box"]),
+    default="lifecycle",
+    show_default=True,
+    help="The state machine to draw.",
+)
+@json_option
+def diagram(prefix: str | None, data: str | None, name: str, as_json: bool) -> None:
+    """Print a state machine as a Mermaid diagram.
+
+    With an ID, that session's phase is lit in the lifecycle.
+    """
+    from kcode_session_history._reports import edges
+    from kcode_session_history.domain.chatend.box_machine import BoxMachine
+    from kcode_session_history.domain.control.machines import CommandMachine, LifecycleMachine
+
+    machine = {"lifecycle": LifecycleMachine, "command": CommandMachine, "box": BoxMachine}[name]
+    phase = None
+    if prefix is not None:
+        if machine is not LifecycleMachine:
+            raise click.UsageError("an ID goes only with the lifecycle machine")
+        with working("Finding the session"), open_history(data) as history:
+            phase = history.get(resolve_id(history, prefix)).phase
+    if as_json:
+        states = [state.value for state in machine.states]
+        transitions = [edge._asdict() for edge in edges(machine)]
+        echo_json({"states": states, "transitions": transitions, "current": phase})
+        return
+    click.echo(format(machine, "mermaid").rstrip())
+    if phase:
+        click.echo("    classDef current fill:#ffd166,stroke:#333,color:#000")
+        click.echo(f"    class {machine.states_map[phase].id} current")

@@ -1,0 +1,78 @@
+"""`serve`."""
+
+import signal
+import sys
+from contextlib import suppress
+
+import click
+
+from kcode_session_history.cli._common import data_option, main, one_line, open_history, working
+from kcode_session_history.domain.errors import NotFoundError
+
+
+@main.command()
+@data_option
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="The port. With 0 the system picks one.",
+)
+@click.option(
+    "--token",
+    envvar="SESSION_HISTORY_TOKEN",
+    show_envvar=True,
+    help="The bearer token that clients must send. Any address but loopback needs one.",
+)
+@click.option("--allow-host", multiple=True, metavar="NAME", help="A name that clients may use.")
+@click.option(
+    "--allow-origin", multiple=True, metavar="URL", help="A site whose pages may call the routes."
+)
+@click.option(
+    "--context-tokens",
+    type=click.IntRange(1, 2**64 - 1),
+    default=128_000,
+    metavar="N",
+    help="The context size of the sessions that clients start.  [default: 128000]",
+)
+@click.option("--read-only", is_flag=True, help="Refuse every write, and change no byte.")
+def serve(
+    data: str,
+    host: str,
+    port: int,
+    token: str | None,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    context_tokens: int,
+    read_only: bool,
+) -> None:
+    """Serve the HTTP routes and the inspector.
+
+    Unless it is read-only, a store that does not exist is made.
+    """
+    from kcode_session_history import SessionHistory
+    from kcode_session_history.http import Listener, create_app
+
+    # uvicorn raises the signal again once it has stopped; this lets the store close first.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with Listener(host, port, loopback_only=token is None) as listener:
+        try:
+            with working("Opening the store"):
+                history = open_history(data, write=not read_only)
+        except NotFoundError:
+            if read_only:
+                raise
+            history = SessionHistory.open(data)
+            click.echo("There was no store at --data, so an empty one was made.", err=True)
+        with history, suppress(KeyboardInterrupt):
+            app = create_app(
+                history,
+                token=token,
+                allowed_hosts=[listener.host, *allow_host],
+                allowed_origins=allow_origin,
+                effective_context_tokens=context_tokens,
+            )
+            click.echo(one_line(f"Serving on {listener.url} (Ctrl+C stops it)"))
+            listener.run(app)

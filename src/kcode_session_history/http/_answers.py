@@ -1,0 +1,115 @@
+"""The form of every answer: JSON that is never cached, and errors with a code and a message."""
+
+import logging
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+
+from kcode_session_history.domain import errors
+
+logger = logging.getLogger("kcode_session_history")
+
+HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+_CODES = {
+    400: "invalid_request",
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    409: "state_conflict",
+    413: "request_too_large",
+    500: "internal_error",
+}
+_ADMITTED = "kcode_session_history.admitted"
+
+
+class RefusedError(Exception):
+    """A request that the adapter itself turns down."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Problem(BaseModel):
+    """What went wrong. Programs read the code, and people the message."""
+
+    code: str
+    message: str
+
+
+class ErrorAnswer(BaseModel):
+    """The body of every error."""
+
+    error: Problem
+
+
+def answer(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Answer with JSON."""
+    return Response(to_json(body), status, {**HEADERS, **(headers or {})}, "application/json")
+
+
+def refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    """Answer with an error."""
+    problem = Problem(code=_CODES.get(status, _CODES[400]), message=message)
+    return answer(ErrorAnswer(error=problem), status, headers)
+
+
+def new_router() -> APIRouter:
+    """Make a router whose errors have our form in any application."""
+    error = {"model": ErrorAnswer, "description": "An error"}
+    return APIRouter(
+        route_class=_Route, dependencies=[Depends(_admit)], responses={"4XX": error, "5XX": error}
+    )
+
+
+async def _admit(request: Request) -> None:
+    request.scope[_ADMITTED] = True
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_or_explain(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except Exception as error:
+                # The host's dependencies run before `_admit`. What they raise is the host's.
+                if _ADMITTED not in request.scope or isinstance(error, HTTPException):
+                    raise
+                return _explain(error)
+
+        return handle_or_explain
+
+
+def _explain(error: Exception) -> Response:
+    match error:
+        case RefusedError():
+            return refusal(error.status, str(error))
+        case RequestValidationError():
+            first = error.errors()[0]
+            return refusal(400, f"{first['loc'][-1]}: {first['msg']}")
+        case errors.InvalidInputError():
+            return refusal(400, str(error))
+        case errors.NotFoundError():
+            return refusal(404, str(error))
+        case errors.ConflictError() | errors.CapacityExceededError():
+            return refusal(409, str(error))
+        case errors.CorruptionError():
+            problem = "stored data is damaged"
+        case errors.UnsupportedFormatError():
+            problem = "stored data is in a format that this version does not know"
+        case _:
+            problem = "the request could not be carried out"
+    # The error's own words may name a path or a database, so only the log gets them.
+    trace = None if isinstance(error, errors.StorageError) else error
+    logger.error("%s: %s", problem, error, exc_info=trace)
+    return refusal(500, f"{problem}; the server's log has the details")

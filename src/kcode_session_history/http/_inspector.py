@@ -1,0 +1,139 @@
+"""The inspector's own routes. They serve its page alone, and may change with it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from eventsourcing.application import LRUCache
+from fastapi import APIRouter, Query, Response
+
+from kcode_session_history._reports import edges, gist, owner_name
+from kcode_session_history.application.reading import SessionView
+from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.cost import Pricing
+from kcode_session_history.domain.chatend.events import (
+    BoxChange,
+    BoxCreated,
+    Event,
+    ProviderReceipt,
+)
+from kcode_session_history.domain.chatend.state import Chatend
+from kcode_session_history.domain.chatend.tokens import estimate_tokens
+from kcode_session_history.domain.control import checkpoints
+from kcode_session_history.domain.control.machines import LifecycleMachine
+from kcode_session_history.domain.control.records import Phase
+from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.http._answers import answer, new_router
+from kcode_session_history.http._page import page
+from kcode_session_history.wiring import SessionHistory
+
+_PLOT_STEPS = 500
+_MATCHES = 100
+_Count = Annotated[int, Query(ge=0)]
+
+
+def create_inspector(history: SessionHistory) -> APIRouter:
+    """Make the page, and the routes that it reads."""
+    router = new_router()
+    router.get("/")(page)
+    # A log only grows, so a view stays right for the events that it has.
+    views: LRUCache[str, SessionView] = LRUCache(2)
+
+    def read(session_id: str, at: int | None = None) -> SessionView:
+        try:
+            view = views.get(session_id)
+            if view.record.phase is Phase.COMPLETE or (at is not None and at <= len(view.events)):
+                return view
+        except KeyError:
+            pass
+        views.put(session_id, view := history.read(session_id))
+        return view
+
+    @router.get("/inspector/find")
+    def find(prefix: str) -> Response:
+        return answer(history.find_ids(prefix)[:_MATCHES])
+
+    @router.get("/inspector/control")
+    def control(id: str) -> Response:
+        record = history.get(id)
+        return answer(
+            {
+                "record": record.changed(state=checkpoints.without_snapshots(record.state)),
+                "commands": history.commands(id),
+                "stops": history.stops(id),
+                "edges": edges(LifecycleMachine),
+            }
+        )
+
+    @router.get("/inspector/log")
+    def log(id: str, known: int | None = None) -> Response:
+        view = read(id)
+        return answer(None if len(view.events) == known else _log(view))
+
+    @router.get("/inspector/input")
+    def model_input(id: str, at: _Count) -> Response:
+        state = read(id, at).state
+        if state is None:
+            raise ConflictError(f"session {id} has no chatendMetadata, so it cannot be replayed")
+        context = state.at(at).projection()
+        items = [(item.box_id, item.marker, item.text) for item in context.items]
+        return answer({"items": items, "footer": context.footer, "status": asdict(context.status)})
+
+    return router
+
+
+def _log(view: SessionView) -> dict[str, Any]:
+    """Describe a log in rows, which are far smaller than objects at 10,000 events."""
+    events = [
+        (event.recorded_at, event.kind.type, gist(event.kind), getattr(event.kind, "box_id", None))
+        for event in view.events
+    ]
+    if view.state is None or view.context is None:
+        return {"events": events, "title": _title(view.events), "status": None}
+    shown = {item.box_id: item.approximate_tokens for item in view.context.items if not item.marker}
+    boxes = [
+        (
+            box.id,
+            box.name,
+            owner_name(box.owner),
+            box.representation.kind if box.active else "retired",
+            box.stale and box.active,
+            shown.get(box.id, 0),
+            estimate_tokens(box.canonical.content.text),
+        )
+        for box in view.state.boxes.values()
+    ]
+    return {
+        "events": events,
+        "title": _title(view.events),
+        "status": asdict(view.context.status),
+        "boxes": boxes,
+        "sizes": list(_sizes(view.state)),
+        "openCalls": [call.tool_name for call in view.state.unfinished_tools()],
+    }
+
+
+def _title(events: Sequence[Event]) -> str | None:
+    boxes = (event.kind for event in events if isinstance(event.kind, BoxCreated))
+    return next((box.content.text[:200] for box in boxes if box.owner.kind == "user"), None)
+
+
+def _sizes(state: Chatend) -> Iterator[tuple[int, int, int]]:
+    """Give (event, tokens, limit) along a log, in one replay."""
+    events = state.events
+    aggregate, done = Aggregate(state.at(0).metadata, Pricing()), 0
+    for event_id in _plotted(events):
+        status = Chatend(aggregate.apply(events[done:event_id])).status()
+        yield event_id, status.current_context_tokens, status.context_limit_tokens
+        done = event_id
+
+
+def _plotted(events: Sequence[Event]) -> list[int]:
+    """Pick every event of a short log. Of a long one, pick even steps and the peaks between."""
+    step = len(events) // _PLOT_STEPS + 1
+    picked = {*range(0, len(events), step), len(events)}
+    # The context shrinks only at a change or a receipt, so it peaks just before one.
+    for causes in (BoxChange, ProviderReceipt):
+        before = (event.id - 1 for event in reversed(events) if isinstance(event.kind, causes))
+        picked.update({event_id // step: event_id for event_id in before}.values())
+    return sorted(picked)

@@ -1,0 +1,167 @@
+"""The routes that browser clients rely on."""
+
+from functools import partial
+from typing import Annotated, Any, BinaryIO, cast
+
+from anyio import CapacityLimiter, to_thread
+from fastapi import APIRouter, Query, Request, Response
+
+from kcode_session_history._reports import summary_json
+from kcode_session_history.domain.chatend.objects import MAX_OBJECT_BYTES
+from kcode_session_history.domain.checks import require_count
+from kcode_session_history.domain.control.records import CommandStatus, Created, Phase, StopStatus
+from kcode_session_history.domain.errors import NotFoundError
+from kcode_session_history.http._answers import answer, new_router
+from kcode_session_history.http._bodies import Command, Retry, Start, documented, json_body
+from kcode_session_history.http._downloads import download
+from kcode_session_history.http._records import checkpoint_in, whole_record
+from kcode_session_history.http._uploads import UPLOAD_BODY, Upload
+from kcode_session_history.wiring import SessionHistory
+
+PREFIX = "/api/v1/conversations"
+
+_MIB = 1024 * 1024
+_UPLOADS_AT_ONCE = 32
+_REPLAYED: dict[int | str, dict[str, Any]] = {200: {"description": "A replay: the first answer"}}
+_BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"*/*": {}}}}
+
+
+def create_router(
+    history: SessionHistory,
+    *,
+    effective_context_tokens: int = 128_000,
+    max_body_bytes: int = 2 * _MIB,
+    max_retry_bytes: int = 128 * _MIB,
+    max_upload_bytes: int = MAX_OBJECT_BYTES,
+) -> APIRouter:
+    """Make the routes, for an application that does its own authentication.
+
+    `effective_context_tokens` is the context size of the sessions that clients start. A retry
+    has a limit of its own, because clients send back a whole session with it.
+    """
+    router = new_router()
+    _add_reads(router, history)
+    _add_writes(
+        router,
+        history,
+        require_count(effective_context_tokens, "effective_context_tokens", 1),
+        require_count(max_body_bytes, "max_body_bytes"),
+        require_count(max_retry_bytes, "max_retry_bytes"),
+    )
+    _add_objects(router, history, require_count(max_upload_bytes, "max_upload_bytes"))
+    return router
+
+
+def _add_reads(router: APIRouter, history: SessionHistory) -> None:
+    @router.get(f"{PREFIX}/health")
+    def health() -> Response:
+        """Tell whether the store answers."""
+        history.summaries(limit=0)
+        return answer({"service": "session-history", "status": "ok"})
+
+    @router.get(f"{PREFIX}/summaries")
+    def list_summaries(
+        phase: Phase | None = None,
+        limit: Annotated[int | None, Query(ge=1)] = None,
+        after: str | None = None,
+    ) -> Response:
+        """List sessions, newest first. A full page has `next`: pass it as `after` for more."""
+        rows = history.summaries(phase=phase, limit=limit, after=after)
+        more = {"next": rows[-1].cursor} if len(rows) == limit else {}
+        return answer({"conversations": [summary_json(row) for row in rows], **more})
+
+    @router.get(f"{PREFIX}/{{id}}")
+    def read_session(id: str) -> Response:
+        """Give a session's record, with its events and the exact model input."""
+        return answer(whole_record(history, id))
+
+    @router.get("/api/v1/conversation-commands")
+    def list_command_heads() -> Response:
+        """List each session's earliest unfinished command."""
+        return answer({"commands": history.command_heads()})
+
+
+def _add_writes(
+    router: APIRouter, history: SessionHistory, context_size: int, limit: int, retry_limit: int
+) -> None:
+    creating = partial(router.post, status_code=201, responses=_REPLAYED)
+
+    @creating(f"{PREFIX}/start", openapi_extra=documented(Start.model_json_schema()))
+    def start(body: Annotated[Start, json_body(Start, limit)]) -> Response:
+        """Start a session, once for each idempotency ID."""
+        return _created(history.start(effective_context_tokens=context_size, **dict(body)))
+
+    @creating(f"{PREFIX}/{{id}}/commands", openapi_extra=documented(Command.model_json_schema()))
+    def enqueue_command(id: str, body: Annotated[Command, json_body(Command, limit)]) -> Response:
+        """Queue a command, once for each idempotency ID."""
+        return _created(history.enqueue_command(id, **dict(body)))
+
+    @router.post(f"{PREFIX}/{{id}}/stop")
+    def request_stop(id: str) -> Response:
+        """Ask a session to stop what it is doing."""
+        stop = history.request_stop(id, idempotency_id=_stop_key(history, id)).value
+        return answer(
+            {
+                "id": stop.session_id,
+                "scope": stop.scope,
+                "status": "stopping",
+                "stopRequested": True,
+                "stopRequestId": stop.id,
+            }
+        )
+
+    @router.post(
+        f"{PREFIX}/{{id}}/retry-ingress", openapi_extra=documented(Retry.model_json_schema())
+    )
+    def retry_ingress(id: str, body: Annotated[Retry, json_body(Retry, retry_limit)]) -> Response:
+        """Queue a failed session again, with a fresh budget of attempts."""
+        state, version = checkpoint_in(body.state), body.expected_version
+        return answer(history.retry_ingress(id, state=state, expected_version=version))
+
+
+def _add_objects(router: APIRouter, history: SessionHistory, limit: int) -> None:
+    # An upload holds a thread while its client sends, so it must not take from the shared pool.
+    upload_threads = CapacityLimiter(_UPLOADS_AT_ONCE)
+
+    @router.post(f"{PREFIX}/{{id}}/objects", status_code=201, openapi_extra=UPLOAD_BODY)
+    async def upload_object(id: str, request: Request) -> Response:
+        """Stage one file in an active session that has no unfinished command."""
+        upload = Upload(request, limit)
+        await upload.begin()
+        stage = partial(
+            history.stage_object, media_type=upload.media_type, file_name=upload.file_name
+        )
+        file = cast(BinaryIO, upload)
+        pending_id = await to_thread.run_sync(stage, id, file, limiter=upload_threads)
+        return answer({"pendingId": pending_id, "bytes": upload.size}, 201)
+
+    @router.get(f"{PREFIX}/{{id}}/objects/{{pending_id}}", responses=_BYTES)
+    def download_object(id: str, pending_id: str) -> Response:
+        """Give an object's verified bytes, after completion too."""
+        stream = history.open_object(id, pending_id)
+        return download(stream, stream.media_type, stream.file_name)
+
+    @router.get("/api/v1/session-history/{object_id}", responses=_BYTES)
+    def download_archive(object_id: str) -> Response:
+        """Give a completed session's archive, or an object that its receipt names."""
+        stream = history.open_archive(object_id)
+        try:
+            history.get(object_id)
+        except NotFoundError:
+            return download(stream, stream.media_type, object_id)
+        return download(stream, "application/json", f"{object_id}.json")
+
+
+def _created(result: Created[Any]) -> Response:
+    return answer(result.value, 201 if result.created else 200)
+
+
+def _stop_key(history: SessionHistory, session_id: str) -> str:
+    """Name how far a session has come, since clients send no idempotency ID with a stop.
+
+    A second click on the same work is then a replay, and leaves no stop for the next turn.
+    """
+    phase, commands = history.get(session_id).phase, history.commands(session_id)
+    finished = sum(command.status is CommandStatus.COMPLETE for command in commands)
+    stopped = sum(stop.status is StopStatus.COMPLETE for stop in history.stops(session_id))
+    return f"http:{phase}:{len(commands)}:{finished}:{stopped}"

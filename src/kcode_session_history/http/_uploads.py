@@ -1,0 +1,124 @@
+"""Turns a multipart body into a file that the store reads straight from the connection."""
+
+from collections.abc import AsyncIterator
+
+from anyio import from_thread
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from kcode_session_history.application.ports import CHUNK_BYTES
+from kcode_session_history.http._answers import RefusedError
+from kcode_session_history.http._bodies import body_chunks, content_options, documented
+
+MAX_FORM_BYTES = 1024 * 1024
+"""The most that a body may hold besides its file."""
+
+UPLOAD_BODY = documented(
+    {
+        "type": "object",
+        "properties": {"file": {"type": "string", "format": "binary"}},
+        "required": ["file"],
+    },
+    "multipart/form-data",
+)
+
+_ONE_FILE = "the body must have exactly one file, in a part called 'file'"
+
+
+class Upload:
+    """The `file` part of a request.
+
+    `read` gives the end of the file only once the whole body has proved sound, and raises
+    otherwise. The store keeps nothing of a file that it could not read to the end.
+    """
+
+    def __init__(self, request: Request, limit: int) -> None:
+        self.file_name: str | None = None
+        self.media_type = "application/octet-stream"
+        self.size = 0
+        self._limit = limit
+        self._boundary = content_options(request, "multipart/form-data").get(b"boundary", b"")
+        self._steps = self._parse(body_chunks(request, limit + MAX_FORM_BYTES))
+        self._buffer = bytearray()
+        self._header = bytearray(), bytearray()
+        self._headers: dict[bytes, bytes] = {}
+        self._found = self._inside = self._ended = False
+
+    async def begin(self) -> None:
+        """Read as far as the file's name and type."""
+        async for _ in self._steps:
+            if self._found:
+                return
+
+    def read(self, size: int = CHUNK_BYTES) -> bytes:
+        """Give the next bytes. Call it from one of anyio's worker threads."""
+        from_thread.run(self._fill, size)
+        chunk = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return chunk
+
+    async def _fill(self, size: int) -> None:
+        while len(self._buffer) < size and await anext(self._steps, False):
+            pass
+
+    async def _parse(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bool]:
+        if not self._boundary:
+            raise RefusedError(400, "the Content-Type has no boundary")
+        name, value = self._header
+        received = 0
+        try:
+            parser = MultipartParser(
+                self._boundary,
+                {
+                    "on_header_field": lambda data, start, end: name.extend(data[start:end]),
+                    "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+                    "on_header_end": self._end_header,
+                    "on_headers_finished": self._begin_part,
+                    "on_part_data": self._take,
+                    "on_end": self._end,
+                },
+            )
+            async for chunk in chunks:
+                parser.write(chunk)
+                received += len(chunk)
+                if received - self.size > MAX_FORM_BYTES:
+                    raise RefusedError(413, "the body has over 1 MiB besides its file")
+                yield True
+        except FormParserError as error:
+            raise RefusedError(400, f"the multipart body is malformed: {error}") from None
+        except UnicodeDecodeError:
+            raise RefusedError(400, "the file's name and type must be UTF-8") from None
+        if not self._ended:
+            raise RefusedError(400, "the multipart body has no closing boundary")
+        if not self._found:
+            raise RefusedError(400, _ONE_FILE)
+
+    def _end_header(self) -> None:
+        name, value = self._header
+        self._headers[bytes(name).lower()] = bytes(value)
+        name.clear()
+        value.clear()
+
+    def _begin_part(self) -> None:
+        headers, self._headers = self._headers, {}
+        _, options = parse_options_header(headers.get(b"content-disposition"))
+        self._inside = options.get(b"name") == b"file"
+        # A form's plain fields are skipped, but a file is never dropped in silence.
+        if self._found if self._inside else b"filename" in options:
+            raise RefusedError(400, _ONE_FILE)
+        if self._inside:
+            self._found = True
+            name = options.get(b"filename", b"").decode()
+            self.file_name = name if name.strip() else None
+            self.media_type = headers.get(b"content-type", b"").decode().strip() or self.media_type
+
+    def _take(self, data: bytes, start: int, end: int) -> None:
+        if self._inside:
+            self.size += end - start
+            if self.size > self._limit:
+                raise RefusedError(413, f"the file is over the limit of {self._limit} bytes")
+            self._buffer += memoryview(data)[start:end]
+
+    def _end(self) -> None:
+        self._ended = True
