@@ -16,7 +16,11 @@ from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.chatend.projection import ContextProjection
 from kcode_session_history.domain.chatend.state import Chatend
 from kcode_session_history.domain.checks import adapter, describe
-from kcode_session_history.domain.errors import CorruptionError, UnsupportedFormatError
+from kcode_session_history.domain.errors import (
+    CorruptionError,
+    InvalidInputError,
+    UnsupportedFormatError,
+)
 
 
 def archive_chunks(log: OpenLog, *, with_state: bool = True) -> Iterator[bytes]:
@@ -41,8 +45,11 @@ def archive_chunks(log: OpenLog, *, with_state: bool = True) -> Iterator[bytes]:
 
 def parse_archive(archive: bytes | str | Mapping[str, Any]) -> Mapping[str, Any]:
     """Read an archive's outline."""
+    if not isinstance(archive, bytes | str | Mapping):
+        raise InvalidInputError(f"an archive is JSON or a mapping, not {type(archive).__name__}")
     try:
-        parsed = from_json(archive) if isinstance(archive, bytes | str) else archive
+        data = archive.encode() if isinstance(archive, str) else archive
+        parsed = from_json(data) if isinstance(data, bytes) else data
     except ValueError as error:
         raise CorruptionError(f"the archive is not JSON: {error}") from None
     if not isinstance(parsed, Mapping) or not isinstance(parsed.get("events"), list):

@@ -10,7 +10,12 @@ from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.open_log import OpenLog
 from kcode_session_history.application.ports import LogInfo
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
-from kcode_session_history.domain.errors import InvalidInputError, SessionHistoryError
+from kcode_session_history.domain.errors import (
+    ConflictError,
+    CorruptionError,
+    InvalidInputError,
+    SessionHistoryError,
+)
 from kcode_session_history.domain.json_values import same_json
 
 _LEAST_WEIGHT = 16 * 1024
@@ -83,13 +88,23 @@ class LogCache:
         self._backend.require_open()
         kept = self.discard(metadata.session_id)
         if kept and _same(kept.log.aggregate.initial_metadata, metadata):
-            info = self._backend.store.logs.info(metadata.session_id)
-            if info == kept.info or info.length > kept.info.length:
-                kept.log.check_objects()
-                if (info.length, info.sealed) != (kept.log.length, kept.log.sealed):
-                    kept.log.refresh()
-                return kept.log
+            # Whatever is wrong with a kept log, a replay has the last word.
+            with suppress(ConflictError, CorruptionError):
+                if _bring_up_to_date(kept):
+                    return kept.log
         return OpenLog(self._backend, metadata)
+
+
+def _bring_up_to_date(kept: _Kept) -> bool:
+    """Take in what was appended. Give `False` if the log has changed in any other way."""
+    log, info = kept.log, kept.log.info()
+    grown = info.header == log.header and info.length > kept.info.length
+    if info != kept.info and not grown:
+        return False
+    log.check_objects()
+    if (info.length, info.sealed) != (log.length, log.sealed):
+        log.refresh()
+    return True
 
 
 def _same(left: SessionMetadata, right: SessionMetadata) -> bool:

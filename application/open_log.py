@@ -1,6 +1,6 @@
 """One session's log in memory: decide, save, and only then evolve."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -33,14 +33,21 @@ from kcode_session_history.domain.errors import (
     SyncFailedError,
 )
 from kcode_session_history.domain.json_values import freeze
+from kcode_session_history.domain.values import unchecked
 
 T = TypeVar("T")
+
+# A replayed transport need not pass the rules for new values.
+_object_metadata = unchecked(ObjectMetadata)
 
 
 class OpenLog:
     """A replayed log and its objects. One thread uses it at a time."""
 
-    def __init__(self, backend: Backend, metadata: SessionMetadata) -> None:
+    def __init__(
+        self, backend: Backend, metadata: SessionMetadata, replayed: Aggregate | None = None
+    ) -> None:
+        """Replay a stored log, unless its maker already has and brings the result."""
         self.backend = backend
         self.id = metadata.session_id
         self.objects: dict[PendingId, ObjectLocation] = {}
@@ -51,10 +58,14 @@ class OpenLog:
         self._failure: SyncFailedError | None = None
         blank = Aggregate(metadata, backend.pricing)
         with backend.store.lock(self.id):
-            self.aggregate = backend.log.load(self.id, blank.apply)
-            self._locate_objects()
+            self.aggregate = replayed or backend.log.load(self.id, blank.apply)
+            ledger = self.aggregate.ledger
+            allocations = (ledger.events[pending_id.number - 1] for pending_id in ledger.pending)
+            self._add_objects(self._locate_objects(allocations))
             info = backend.store.logs.info(self.id)
-        self.header, self.sealed = info.header, info.sealed
+            self.header, self.sealed = info.header, info.sealed
+            if info.length != self.length:
+                self.refresh()
 
     @property
     def length(self) -> int:
@@ -68,22 +79,23 @@ class OpenLog:
     @validating
     def commit(self, decide: Callable[[Draft], T], recorded_at: str) -> T:
         """Store the events that `decide` adds to a draft, as one batch."""
-        self._require_writable()
-        draft = Draft(self.aggregate.ledger, recorded_at)
-        try:
-            result = decide(draft)
-            if draft.events:
-                self._save(draft.events)
-        except (IntegrityError, ConflictError, NotFoundError, InvalidInputError):
-            # A refusal, like a decision to do nothing, only counts if it saw the latest state.
-            if not self._catch_up(uploads_only=True):
+        while True:
+            self._require_writable()
+            draft = Draft(self.aggregate.ledger, recorded_at)
+            try:
+                result = decide(draft)
+                if draft.events:
+                    self._save(draft.events)
+            except (ConflictError, NotFoundError, InvalidInputError):
+                # A refusal, like a decision to do nothing, only counts if it saw the latest state.
+                if self._catch_up(uploads_only=True):
+                    continue
                 raise
-            return self.commit(decide, recorded_at)
-        if draft.events:
-            self.aggregate.apply(draft.events)
-        elif self._catch_up(uploads_only=True) or self.sealed:
-            return self.commit(decide, recorded_at)
-        return result
+            if draft.events:
+                self.aggregate.apply(draft.events)
+                return result
+            if not self._catch_up(uploads_only=True) and not self.sealed:
+                return result
 
     def stage(
         self,
@@ -124,10 +136,11 @@ class OpenLog:
             # Refused now, an event that is too large leaves no object behind.
             self.backend.log_codec.to_stored_event((self.id, draft.events[0], upload_name))
             self._write(staged.place, pending_id.number, final_name())
+            # Before the event is saved, so that nothing can fail once it is.
+            located = self._locate_objects(draft.events)
             self._save(draft.events, upload_name)
-            stored = store.objects.describe(self.id, pending_id.number)
         self.aggregate.apply(draft.events)
-        self._add_object(draft.events[0], stored)
+        self._add_objects(located)
         return pending_id
 
     def describe(self, pending_id: str) -> ObjectInfo:
@@ -142,7 +155,7 @@ class OpenLog:
         """Stream one of this log's objects."""
         self.backend.require_open()
         self.describe(pending_id)
-        return self.backend.store.objects.read(self.id, PendingId(pending_id).number)
+        return self._stream(PendingId(pending_id))
 
     def check_objects(self) -> None:
         """Check each object's header and length again."""
@@ -158,20 +171,21 @@ class OpenLog:
         """End the log, if no tool call is open and every object is whole."""
         self.backend.require_writable()
         self._catch_up(uploads_only=True)
-        if self.sealed:
-            return
-        self._require_writable()
-        if calls := self.aggregate.ledger.calls.all():
-            raise ConflictError(
-                f"cannot seal: the call to {calls[0].tool_name!r} is unfinished; "
-                "complete it, or call repair_unfinished_tools()"
-            )
-        self.verify_objects()
-        try:
-            self._write(self.backend.store.logs.seal, self.id, self.length)
-        except IntegrityError:
-            self.seal()
-        self.sealed = True
+        while not self.sealed:
+            self._require_writable()
+            if calls := self.aggregate.ledger.calls.all():
+                raise ConflictError(
+                    f"cannot seal: the call to {calls[0].tool_name!r} is unfinished; "
+                    "complete it, or call repair_unfinished_tools()"
+                )
+            self.verify_objects()
+            try:
+                self._write(self.backend.store.logs.seal, self.id, self.length)
+            except (ConflictError, NotFoundError):
+                if not self._catch_up(uploads_only=True):
+                    raise
+            else:
+                self.sealed = True
 
     def info(self) -> LogInfo:
         """Describe the stored log, which may be ahead of this one."""
@@ -200,46 +214,74 @@ class OpenLog:
         except SyncFailedError as error:
             self._failure, self.reusable = error, False
             raise
+        except IntegrityError:
+            raise self._passed() from None
+
+    def _passed(self) -> ConflictError:
+        return ConflictError(
+            f"another writer has changed session {self.id}; call refresh() and try again"
+        )
+
+    def _stream(self, pending_id: PendingId) -> Iterator[bytes]:
+        try:
+            yield from self.backend.store.objects.read(self.id, pending_id.number)
+        except CorruptionError:
+            self.info()  # the object of a completed session is gone, not damaged
+            raise
 
     def _catch_up(self, *, uploads_only: bool) -> bool:
         """Take in newer events, and tell whether there were any."""
         info, known = self.info(), self.length
-        if info.length < known:
-            self.reusable = False
-            raise CorruptionError(f"the log of {self.id} has lost events since it was opened")
-        if info.length > known:
-            events = list(self.backend.log.after(self.id, known))
-            if uploads_only and not all(map(_is_upload, events)):
-                raise ConflictError(
-                    f"another writer has changed session {self.id}; call refresh() and try again"
-                )
+        if info.length != known:
+            # Under the lock, completion cannot delete the events or their objects meanwhile.
+            with self.backend.store.lock(self.id):
+                info, events = self.info(), self._read_on()
+                if uploads_only and not all(map(_is_upload, events)):
+                    raise self._passed()
+                located = self._locate_objects(events)
+            # Should an event have no meaning, each later call meets it again.
             reusable, self.reusable = self.reusable, False
             self.aggregate.apply(events)
-            self._locate_objects(events)
+            self._add_objects(located)
             self.reusable = reusable
         self.sealed = info.sealed
         return self.length > known
 
-    def _locate_objects(self, events: list[Event] | None = None) -> None:
-        ledger = self.aggregate.ledger
-        if events is None:
-            events = [ledger.events[pending_id.number - 1] for pending_id in ledger.pending]
-        for event in events:
-            if allocates_object(event.kind):
-                self._add_object(event, self.backend.store.objects.describe(self.id, event.id))
+    def _read_on(self) -> list[Event]:
+        """Read the newer events. The last known one is read too, and must still be the same."""
+        last = self.aggregate.ledger.events[-1:]
+        events = list(self.backend.log.after(self.id, self.length - len(last)))
+        if events[: len(last)] != last:
+            self.reusable = False
+            raise CorruptionError(f"the log of {self.id} has lost events since it was opened")
+        return events[len(last) :]
 
-    def _add_object(self, event: Event, stored: ObjectInfo) -> None:
-        assert isinstance(event.kind, PendingAllocated)
-        metadata = ObjectMetadata(
-            pending_id=event.kind.pending_id,
-            event_id=event.id,
-            recorded_at=event.recorded_at,
-            media_type=stored.media_type,
-            file_name=stored.file_name,
-            transport=event.kind.transport,
-        )
-        self.objects[metadata.pending_id] = ObjectLocation(metadata, stored.offset, stored.size)
-        self._object_bytes += stored.size
+    def _locate_objects(self, events: Iterable[Event]) -> list[ObjectLocation]:
+        describe = self.backend.store.objects.describe
+        return [
+            _location(event, describe(self.id, event.id))
+            for event in events
+            if allocates_object(event.kind)
+        ]
+
+    def _add_objects(self, locations: Iterable[ObjectLocation]) -> None:
+        for location in locations:
+            self.objects[location.metadata.pending_id] = location
+            self._object_bytes += location.payload_len
+
+
+def _location(event: Event, stored: ObjectInfo) -> ObjectLocation:
+    kind = event.kind
+    assert isinstance(kind, PendingAllocated)
+    about = _object_metadata(
+        kind.pending_id,
+        event.id,
+        event.recorded_at,
+        stored.media_type,
+        stored.file_name,
+        kind.transport,
+    )
+    return ObjectLocation(about, stored.offset, stored.size)
 
 
 def _is_upload(event: Event) -> bool:

@@ -1,13 +1,15 @@
 """Moves object data in chunks, so that memory use does not depend on its size."""
 
 import io
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeAlias
 
 from kcode_session_history.application.ports import CHUNK_BYTES, ObjectInfo
-from kcode_session_history.domain.errors import InvalidInputError, StorageError
+from kcode_session_history.domain.errors import InvalidInputError, SessionHistoryError, StorageError
 
 ObjectData: TypeAlias = bytes | bytearray | memoryview | BinaryIO
 
@@ -30,35 +32,50 @@ def check_room(size: int, room: int) -> None:
 def chunks_of(data: ObjectData, room: int) -> Iterator[bytes]:
     """Cut a caller's data into chunks. If its size can be known, too much is refused at once."""
     if isinstance(data, bytes | bytearray | memoryview):
-        check_room(memoryview(data).nbytes, room)
-        return _read_chunks(io.BytesIO(data), room)
+        with _reading():
+            view = memoryview(data)
+            view = view.cast("B") if view.nbytes else memoryview(b"")
+        check_room(len(view), room)
+        starts = range(0, len(view), CHUNK_BYTES)
+        return (view[start : start + CHUNK_BYTES].tobytes() for start in starts)
     if not hasattr(data, "read") or isinstance(data, io.TextIOBase):
         raise InvalidInputError(f"data must be bytes or a binary file, not {type(data).__name__}")
-    # Other seekable readers, gzip's for one, can only find their end by reading it all.
-    if isinstance(getattr(data, "raw", data), io.FileIO) and not data.closed and data.seekable():
-        start = data.tell()
-        size = data.seek(0, io.SEEK_END) - start
-        data.seek(start)
-        check_room(size, room)
+    check_room(_known_size(data), room)
     return _read_chunks(data, room)
+
+
+def _known_size(source: BinaryIO) -> int:
+    """Measure the rest of a real file. Others, gzip's for one, only find their end by reading."""
+    with _reading():
+        if isinstance(getattr(source, "raw", source), io.FileIO) and source.seekable():
+            return os.fstat(source.fileno()).st_size - source.tell()
+    return 0
 
 
 def _read_chunks(source: BinaryIO, room: int) -> Iterator[bytes]:
     size = 0
     while True:
-        try:
+        with _reading():
             chunk = source.read(CHUNK_BYTES)
-        except ValueError as error:
-            raise InvalidInputError(f"data cannot be read: {error}") from error
-        except OSError as error:
-            raise StorageError(f"data cannot be read: {error}") from error
         if not isinstance(chunk, bytes | bytearray):
             raise InvalidInputError("data must be a blocking file, open in binary mode")
         if not chunk:
             return
         size += len(chunk)
         check_room(size, room)
-        yield chunk
+        yield bytes(chunk)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except SessionHistoryError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(f"data cannot be read: {error}") from error
+    except OSError as error:
+        raise StorageError(f"data cannot be read: {error}") from error
 
 
 def drain(chunks: Iterable[bytes]) -> None:
@@ -94,6 +111,7 @@ class ObjectStream(io.BufferedReader):
         self.media_type = info.media_type if info else "application/octet-stream"
         self.file_name = info.file_name if info else ""
         super().__init__(_Chunks(read()))
+        self.peek()  # opens the data now, so that a completion cannot take it away first
 
     def chunks(self) -> Iterator[bytes]:
         """Go through the rest of the data, a megabyte at a time, and then close."""

@@ -1,6 +1,8 @@
 """Checks on what callers pass in. Each refusal is an `InvalidInputError` that names the field."""
 
+import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar, cast
@@ -8,13 +10,13 @@ from typing import Any, ParamSpec, TypeVar, cast
 from pydantic import TypeAdapter, ValidationError
 
 from kcode_session_history.domain.errors import InvalidInputError
-from kcode_session_history.domain.json_values import freeze
+from kcode_session_history.domain.json_values import MAX_BYTES, TOO_LARGE, freeze
 from kcode_session_history.domain.values import MAX_COUNT, NOTHING, Value
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MAX_RECORD_BYTES = 64 * 1024 * 1024
+MAX_RECORD_BYTES = MAX_BYTES
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,255}")
 
 
@@ -57,17 +59,17 @@ def check_storable(subject: Value, prefix: str = "") -> None:
     """Refuse a value that could not be read back exactly, here or in Rust."""
     for name in subject.__slots__:
         field = getattr(subject, name)
-        if field is None or field is NOTHING or (type(field) is str and field.isascii()):
+        if field is None or field is NOTHING or type(field) is int:
             continue
         if isinstance(field, Value):
             check_storable(field, f"{prefix}{name}.")
-        else:
+        elif type(field) is not str or not field.isascii() or len(field) > MAX_BYTES:
             freeze(field, prefix + name)
 
 
 def require_text(given: object, field: str) -> str:
-    """Take any valid Unicode."""
-    if type(given) is str and given.isascii():
+    """Take any valid Unicode that could fit in a record."""
+    if type(given) is str and given.isascii() and len(given) <= MAX_BYTES:
         return given
     if not isinstance(given, str):
         raise InvalidInputError(f"{field} must be text, not {type(given).__name__}")
@@ -87,14 +89,14 @@ def require_count(given: object, field: str, minimum: int = 0) -> int:
     """Take an unsigned 64-bit integer. `True` is not one."""
     if isinstance(given, bool) or not isinstance(given, int) or not minimum <= given <= MAX_COUNT:
         raise InvalidInputError(f"{field} must be an integer from {minimum} to 2**64-1")
-    return given
+    return int(given)
 
 
 def require_seconds(given: object, field: str) -> float:
     """Take a length of time, which may be infinite."""
     if isinstance(given, bool) or not isinstance(given, int | float) or not given >= 0:
         raise InvalidInputError(f"{field} must be a number of seconds, 0 or more")
-    return given
+    return given if given <= sys.float_info.max else math.inf
 
 
 def require_list(given: Iterable[T], field: str) -> list[T]:
@@ -137,4 +139,4 @@ def require_idempotency_id(given: object) -> str:
 def require_record_size(size: int, what: str) -> None:
     """Refuse an event or a control record that is too large."""
     if size > MAX_RECORD_BYTES:
-        raise InvalidInputError(f"{what} is over the limit of 64 MiB; stage it as an object")
+        raise InvalidInputError(f"{what} {TOO_LARGE}")

@@ -8,7 +8,12 @@ from kcode_session_history.domain.errors import InvalidInputError
 
 MAX_DEPTH = 100
 MAX_DIGITS = 300
+MAX_BYTES = 64 * 1024 * 1024
+TOO_LARGE = "is over the limit of 64 MiB; stage it as an object"
+
 _INTEGER_BOUND = 10**MAX_DIGITS
+_CONTAINERS = (dict, list, tuple, Mapping)
+_WORTH_REMEMBERING = 1024
 
 
 def _read_only(*_: object, **__: object) -> NoReturn:
@@ -71,9 +76,9 @@ def freeze_parsed(value: Any) -> Any:
 def freeze(value: object, field: str = "value") -> Any:
     """Copy and freeze a caller's value, or refuse it with the path of the bad part."""
     try:
-        return _freeze(value, MAX_DEPTH)
+        return _Freezer().freeze(value, MAX_DEPTH)
     except _RefusedError as refusal:
-        steps = "".join(f"[{step!a:.40}]" for step in reversed(refusal.steps[-12:]))
+        steps = "".join(f"[{step!a}]" for step in reversed(refusal.steps[-12:]))
         raise InvalidInputError(f"{field}{steps} {refusal}") from None
 
 
@@ -85,48 +90,82 @@ class _RefusedError(Exception):
         self.steps: list[object] = []
 
 
-def _freeze(value: object, levels_left: int) -> Any:
-    if isinstance(value, str):
-        return _freeze_text(value)
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, int):
-        if abs(value) >= _INTEGER_BOUND:
-            raise _RefusedError(f"has more than {MAX_DIGITS} digits")
-        return int(value)
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise _RefusedError(f"is {value}, which JSON cannot hold")
-        return float(value)
-    if not isinstance(value, dict | list | tuple | Mapping):
-        raise _RefusedError(f"is a {type(value).__name__}, which is not a JSON value")
-    if not levels_left:
-        raise _RefusedError(f"is nested more than {MAX_DEPTH} levels deep")
-    step: object = None
-    try:
-        if isinstance(value, list | tuple):
-            items = []
-            for step, item in enumerate(value):  # noqa: B007 (the handler reads it)
-                items.append(_freeze(item, levels_left - 1))
-            return FrozenList(items)
-        members = {}
-        for step, item in value.items():
-            if not isinstance(step, str):
-                raise _RefusedError("has a key that is not a string")
-            members[_freeze_text(step)] = _freeze(item, levels_left - 1)
-        return FrozenDict(members)
-    except _RefusedError as refusal:
-        refusal.steps.append(step)
-        raise
+class _Freezer:
+    """One walk over a value. `room` counts down the fewest bytes that its JSON could take.
 
+    So a value that is far too large is refused before it is copied or encoded, even one that is
+    small in memory because it holds the same part many times.
+    """
 
-def _freeze_text(text: str) -> str:
-    if not text.isascii():
+    __slots__ = ("done", "room")
+
+    def __init__(self) -> None:
+        self.room = MAX_BYTES
+        # A source stays referenced here, or a later one could be given its address.
+        self.done: dict[tuple[int, int], tuple[object, Any, int]] = {}
+
+    def freeze(self, value: object, levels_left: int) -> Any:
+        if isinstance(value, str):
+            return self._text(value)
+        if value is None or value is True or value is False:
+            return value
+        if isinstance(value, int):
+            if abs(value) >= _INTEGER_BOUND:
+                raise _RefusedError(f"has more than {MAX_DIGITS} digits")
+            return int(value)
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise _RefusedError(f"is {value}, which JSON cannot hold")
+            return float(value)
+        if not isinstance(value, _CONTAINERS):
+            raise _RefusedError(f"is a {type(value).__name__}, which is not a JSON value")
+        if not levels_left:
+            raise _RefusedError(f"is nested more than {MAX_DEPTH} levels deep")
+        if self.done and (known := self.done.get((id(value), levels_left))):
+            self._spend(known[2])
+            return known[1]
+        room = self.room
+        self._spend(2 * len(value))
+        frozen = self._container(value, levels_left - 1)
+        if (size := room - self.room) > _WORTH_REMEMBERING:
+            self.done[id(value), levels_left] = value, frozen, size
+        return frozen
+
+    def _container(self, value: Any, levels_left: int) -> FrozenDict | FrozenList:
+        step: object = None
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise _RefusedError(f"has a lone surrogate at index {error.start}") from None
-    return str.__str__(text)
+            if isinstance(value, (list, tuple)):
+                items = []
+                for step, item in enumerate(value):  # noqa: B007 (the handler reads it)
+                    items.append(self.freeze(item, levels_left))
+                return FrozenList(items)
+            members = {}
+            for step, item in value.items():
+                if not isinstance(step, str):
+                    break
+                members[self._text(step)] = self.freeze(item, levels_left)
+            else:
+                return FrozenDict(members)
+        except _RefusedError as refusal:
+            refusal.steps.append(step[:40] if isinstance(step, str) else step)
+            raise
+        raise _RefusedError(f"has a key of type {type(step).__name__}, which is not a string")
+
+    def _text(self, text: str) -> str:
+        self.room -= len(text)  # `_spend`, without the call that each key and string would pay
+        if self.room < 0:
+            raise _RefusedError(TOO_LARGE)
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise _RefusedError(f"has a lone surrogate at index {error.start}") from None
+        return text if type(text) is str else str.__str__(text)
+
+    def _spend(self, size: int) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise _RefusedError(TOO_LARGE)
 
 
 def same_json(left: Any, right: Any) -> bool:

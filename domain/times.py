@@ -16,8 +16,10 @@ _MICROSECOND = timedelta(microseconds=1)
 
 def spell(moment: datetime, precision: str = "seconds") -> str:
     """Write an aware time in RFC 3339, in UTC."""
-    if not isinstance(moment, datetime) or moment.utcoffset() is None:
-        raise InvalidInputError(f"a time must be a datetime with a time zone, not {moment!r}")
+    if not isinstance(moment, datetime):
+        raise InvalidInputError(f"a time must be a datetime, not {type(moment).__name__}")
+    if moment.utcoffset() is None:
+        raise InvalidInputError(f"the time {moment} must have a time zone")
     try:
         return moment.astimezone(UTC).isoformat("T", precision)[:-6] + "Z"
     except OverflowError:

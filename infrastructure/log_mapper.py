@@ -124,7 +124,7 @@ def _envelope(event: Event) -> str:
 
 
 def _stored_kind(kind: EventKind) -> object:
-    """Leave out the IDs that follow from an event's position."""
+    """Leave out the IDs that follow from a position. Plain dicts are also the fastest to write."""
     if type(kind) is BoxCreated:
         owner, content = kind.owner, kind.content
         return {
@@ -137,6 +137,8 @@ def _stored_kind(kind: EventKind) -> object:
                 "metadata": content.metadata,
             },
         }
+    if type(kind) is kinds.BoxDehydrated:
+        return {"type": kind.type, "box_id": kind.box_id}
     if type(kind) is PendingAllocated:
         return {"type": kind.type, "resource": kind.resource.value}
     return kind
@@ -150,11 +152,11 @@ def _role(kind: EventKind) -> str:
             failed = _has(kind.content.metadata, "capacityError", True)
             return "system-error" if failed else "system-message"
         case (
-            kinds.ToolInvoked()
-            | kinds.BoxDehydrated()
+            kinds.BoxDehydrated()
             | kinds.BoxSummarized()
             | kinds.BoxRehydrated()
             | kinds.BoxRetired()
+            | kinds.ToolInvoked()
         ):
             return "kennedy-tool-call"
         case kinds.ToolCompleted():
@@ -187,6 +189,10 @@ def _unreadable(stored: StoredEvent, error: ValidationError) -> StorageError:
                 unknown = f"version {problem['input']!r:.80}"
             case "union_tag_invalid", ("text", "kind"):
                 unknown = f"type {problem['ctx']['tag']!r:.80}"
+            case "union_tag_invalid", (*_, "owner"):
+                unknown = f"owner {problem['ctx']['tag']!r:.80}"
+            case "enum", (*_, "resource"):
+                unknown = f"resource {problem['input']!r:.80}"
             case _:
                 continue
         return UnsupportedFormatError(f"{_name(stored)} has the unknown {unknown}")

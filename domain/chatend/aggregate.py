@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from copy import copy
 from threading import RLock
+from typing import Any
 
 from kcode_session_history.domain.chatend.cost import Pricing, UsageTotals
 from kcode_session_history.domain.chatend.events import Event
@@ -32,6 +33,8 @@ class Aggregate:
         self.pricing = pricing
         self.ledger = Ledger(metadata)
         self.lock = RLock()
+        self.derived: dict[type, Any] = {}
+        """Caches that other views keep of this ledger, by their class. Use them under `lock`."""
         self._projector = Projector(self.ledger)
         self._usage = UsageTotals()
 
@@ -58,10 +61,9 @@ class Aggregate:
     def status(self, now: str) -> SessionStatus:
         """Give the sizes and the usage, without building the text."""
         with self.lock:
-            current, body, usage = self._footer(now), self._projector, self._usage
+            current, body, usage = self._footer(now), self._projector, self._count_usage()
             limit = self.active_limit()
             hydrated = footer(self.ledger, body.size + body.hidden_size, "", now, limit)
-            usage.add(self.ledger.receipts[usage.calls :], self.pricing)
             return SessionStatus(
                 current_context_tokens=current.estimated_tokens,
                 fully_hydrated_context_tokens=hydrated.estimated_tokens,
@@ -92,12 +94,16 @@ class Aggregate:
     def branch(self, events: list[Event]) -> "Aggregate":
         """Give the state that more events would lead to. Hold `lock` for as long as it is used."""
         self._projector.catch_up()
-        self._usage.add(self.ledger.receipts[self._usage.calls :], self.pricing)
         twin = copy(self)
         twin.ledger = self.ledger.branch(events)
+        twin.derived = {}
         twin._projector = self._projector.branch(twin.ledger)
-        twin._usage = copy(self._usage)
+        twin._usage = copy(self._count_usage())
         return twin
+
+    def _count_usage(self) -> UsageTotals:
+        self._usage.add(self.ledger.receipts[self._usage.calls :], self.pricing)
+        return self._usage
 
     def _footer(self, now: str) -> Footer:
         body = self._projector

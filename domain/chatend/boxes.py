@@ -51,6 +51,28 @@ BoxOwner.KENNEDY = BoxOwner("kennedy")
 BoxOwner.CONTROLLER = BoxOwner("controller")
 BoxOwner.SYSTEM = BoxOwner("system")
 
+_CONSTANT_OWNERS = {
+    owner.kind: owner
+    for owner in (BoxOwner.USER, BoxOwner.KENNEDY, BoxOwner.CONTROLLER, BoxOwner.SYSTEM)
+}
+
+
+def _shared_owner(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    """Read a stored owner as Rust does: only a tool has fields. The others share four objects."""
+    owner = handler(source)
+    constant = core_schema.no_info_after_validator_function(
+        lambda stored: _CONSTANT_OWNERS[stored["kind"]], core_schema.any_schema()
+    )
+    choices = {**dict.fromkeys(_CONSTANT_OWNERS, constant), "tool": owner}
+    return core_schema.json_or_python_schema(
+        json_schema=core_schema.tagged_union_schema(choices, "kind"),
+        python_schema=owner,
+        serialization=core_schema.simple_ser_schema("any"),
+    )
+
+
+Owner = Annotated[BoxOwner, GetPydanticSchema(_shared_owner)]
+
 
 @value()
 class BoxContent(Value):

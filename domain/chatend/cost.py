@@ -1,11 +1,13 @@
 """Provider usage and cost, summed over receipts of every age."""
 
-import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from kcode_session_history.domain.chatend.events import ProviderReceipt
+from kcode_session_history.domain.checks import require_text
+from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.values import MAX_COUNT, Count, Json, Text, Value, value
 
 
@@ -63,15 +65,26 @@ class Pricing:
     default_model: str | None = None
     estimator: ProviderCostEstimator | None = None
 
+    def __post_init__(self) -> None:
+        if self.default_model is not None:
+            require_text(self.default_model, "default_provider_model")
+        if self.estimator is not None and not callable(self.estimator):
+            raise InvalidInputError("estimator must be a function")
+
     def price(self, data: Mapping[str, Any], metering: ProviderMetering) -> int | None:
         """Give a receipt's own price, or else the estimator's."""
-        if (recorded := _count(data, "estimatedCostUsdNanos")) is not None:
+        recorded = _count(data, "estimatedCostUsdNanos")
+        if recorded is not None and "costAccuracy" in data and "pricingVersion" in data:
             return recorded
         model = data.get("providerModel")
         if not isinstance(model, str) or not model:
             model = self.default_model
         estimate = self.estimator(model, metering) if model and self.estimator else None
-        return None if estimate is None else estimate.usd_nanos
+        if estimate is None:
+            return None
+        if not isinstance(estimate, ProviderCostEstimate):
+            raise InvalidInputError("estimator must return a ProviderCostEstimate or None")
+        return estimate.usd_nanos
 
 
 @dataclass(slots=True)
@@ -128,7 +141,7 @@ def _tokens(receipt: ProviderReceipt, data: Mapping[str, Any]) -> ProviderTokenU
 def _duration(data: Mapping[str, Any]) -> DurationSeconds | None:
     match data.get("metering"):
         case {"kind": "duration_seconds", "seconds": int() | float() as seconds} if (
-            not isinstance(seconds, bool) and 0 <= seconds < math.inf
+            not isinstance(seconds, bool) and 0 <= seconds <= sys.float_info.max
         ):
             return DurationSeconds(seconds)
     return None

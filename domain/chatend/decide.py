@@ -29,6 +29,7 @@ from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.values import unchecked
 
 _box_created = unchecked(kinds.BoxCreated)
+_box_dehydrated = unchecked(kinds.BoxDehydrated)
 
 
 class Draft:
@@ -52,7 +53,7 @@ class Draft:
     def add(self, kind: EventKind, recorded_at: str | None = None) -> EventId:
         """Add any event but an object's allocation."""
         if type(kind) not in kinds.EVENT_KINDS:
-            kind = adapter(EventKind).validate_python(kind)
+            kind = _as_kind(kind)
         if kinds.allocates_object(kind):
             raise InvalidInputError("only stage_object allocates objects")
         time = self.recorded_at if recorded_at is None else recorded_at
@@ -86,10 +87,16 @@ class Draft:
 
     def dehydrate_boxes(self, box_ids: Iterable[BoxId]) -> list[EventId]:
         """Hide each box."""
-        changes = [kinds.BoxDehydrated(box_id=item) for item in require_list(box_ids, "box_ids")]
-        if len(set(changes)) != len(changes):
+        given = [require_count(item, "a box ID") for item in require_list(box_ids, "box_ids")]
+        if len(set(given)) != len(given):
             raise InvalidInputError("box_ids lists a box twice")
-        return [self.add(change) for change in changes]
+        # Not through `add`: thousands go at once, and there is nothing in them to validate.
+        added = list(range(self.next_id, self.next_id + len(given)))
+        for event_id, box_id in zip(added, given, strict=True):
+            change = _box_dehydrated("box_dehydrated", box_id)
+            self._move(change)
+            self.events.append(trusted_event(event_id, self.recorded_at, change))
+        return added
 
     def apply_representations(self, desired: Mapping[BoxId, BoxRepresentation]) -> list[EventId]:
         """Show each box as desired, in ascending order, skipping those that already are."""
@@ -118,7 +125,7 @@ class Draft:
         index = box_id - len(self.ledger.events) - 1
         new = self.events[index].kind if 0 <= index < len(self.events) else None
         if isinstance(new, kinds.BoxCreated):
-            return Box(box_id, new.name, new.owner, "", new.content, box_id, [])
+            return _sketch(box_id, new.name, new.owner, new.content, "hydrated")
         return self.ledger.box(box_id)
 
     def _create(
@@ -156,16 +163,21 @@ class Draft:
         return event_id
 
     def _admit_change(self, change: kinds.BoxChange) -> None:
-        box = self.box(change.box_id)
-        phase, content = next_phase(box.id, box.phase, change.trigger), box.content
+        box = self._move(change)
         match change:
             case kinds.CanonicalUpdated():
-                content = change.content
+                box.content = change.content
             case kinds.BoxRenamed():
                 _name(change.name)
             case kinds.BoxSummarized():
                 require_filled(change.text, "a summary")
-        self._boxes[box.id] = Box(box.id, box.name, box.owner, "", content, box.id, [], phase)
+
+    def _move(self, change: kinds.BoxChange) -> Box:
+        """Take a box through its machine. The ledger's own box is left alone."""
+        box = self.box(change.box_id)
+        phase = next_phase(box.id, box.phase, change.trigger)
+        moved = self._boxes[box.id] = _sketch(box.id, box.name, box.owner, box.content, phase)
+        return moved
 
     def _admit_call(self, kind: kinds.ToolInvoked | kinds.ToolCompleted) -> None:
         if refusal := self.calls.refusal(kind):
@@ -173,6 +185,19 @@ class Draft:
         if self.calls is self.ledger.calls:
             self.calls = self.calls.copy()
         self.calls.track(kind)
+
+
+def _sketch(box_id: BoxId, name: str, owner: BoxOwner, content: BoxContent, phase: str) -> Box:
+    """Make a box with only what decisions read: it has no time and no history."""
+    return Box(box_id, name, owner, "", content, box_id, [], phase)
+
+
+def _as_kind(given: object) -> EventKind:
+    kind: EventKind = adapter(EventKind).validate_python(given)
+    if type(kind) not in kinds.EVENT_KINDS:
+        # It would replay as its base class, without whatever it adds.
+        raise InvalidInputError(f"{type(kind).__name__} is not one of the kinds of event")
+    return kind
 
 
 def _name(given: str) -> str:

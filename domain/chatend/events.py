@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, TypeAlias, get_args
 
 from pydantic import Field
 
-from kcode_session_history.domain.chatend.boxes import BoxOwner, Content
+from kcode_session_history.domain.chatend.boxes import Content, Owner
 from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.chatend.metadata import SessionKind
 from kcode_session_history.domain.values import (
@@ -48,9 +48,9 @@ class BoxCreated(Value):
     """A box was created. Left out, `box_id` becomes the event's own ID."""
 
     type: Literal["box_created"] = "box_created"
-    box_id: Annotated[Count, Field(ge=1)] = 0
+    box_id: Annotated[Count, Field(ge=1)] = omitted_when(0)
     name: Text
-    owner: BoxOwner
+    owner: Owner
     content: Content
 
 
@@ -116,7 +116,7 @@ class PendingAllocated(Value):
     """A node or an object got a temporary ID. Left out, `pending_id` follows the event's ID."""
 
     type: Literal["pending_allocated"] = "pending_allocated"
-    pending_id: PendingId = ""  # type: ignore[assignment]
+    pending_id: PendingId = omitted_when("")
     resource: PendingKind
     # Stored in the envelope, beside the kind; users read it from `Session.objects`.
     transport: Json = Field(default=None, exclude=True, repr=False)

@@ -36,6 +36,9 @@ from kcode_session_history.domain.errors import (
     InvalidInputError,
     NotFoundError,
 )
+from kcode_session_history.domain.values import unchecked
+
+_dehydrated = unchecked(Dehydrated)
 
 
 @dataclass(slots=True)
@@ -169,7 +172,7 @@ def _change_box(ledger: Ledger, event_id: EventId, change: BoxChange) -> None:
         case kinds.CanonicalUpdated():
             box.content, box.canonical_event = change.content, event_id
         case kinds.BoxDehydrated():
-            box.compact = Dehydrated(box.canonical_event)
+            box.compact = _dehydrated(box.canonical_event, "dehydrated")
         case kinds.BoxSummarized():
             box.compact = Summarized(box.canonical_event, change.text)
         case kinds.BoxRehydrated():

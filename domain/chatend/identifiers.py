@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from kcode_session_history.domain.checks import require_count
+from kcode_session_history.domain.checks import require_count, require_text
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.values import MAX_COUNT
 
@@ -26,7 +26,7 @@ class PendingId(str):
 
     def __new__(cls, text: str) -> Self:
         """Refuse every other form."""
-        match = _PENDING.fullmatch(text) if isinstance(text, str) else None
+        match = _PENDING.fullmatch(text := require_text(text, "a pending ID"))
         if match is None or int(match[1]) > MAX_COUNT:
             raise InvalidInputError(f"a pending ID is 'pending:N' with N from 1, not {text!r:.80}")
         return super().__new__(cls, text)

@@ -1,7 +1,7 @@
 """Token estimates: four bytes a token, calibrated by what the provider last counted."""
 
 from kcode_session_history.domain.chatend.evolve import Ledger
-from kcode_session_history.domain.checks import require_text
+from kcode_session_history.domain.errors import InvalidInputError
 
 ESTIMATED_BYTES_PER_TOKEN = 4
 """The UTF-8 bytes that the raw estimate takes for one token."""
@@ -19,7 +19,13 @@ def raw_tokens(size: int) -> int:
 
 def estimate_tokens(text: str) -> int:
     """Estimate a text's tokens: its UTF-8 bytes divided by four, rounded up."""
-    return raw_tokens(byte_length(require_text(text, "text")))
+    # Not `require_text`: text that is too large to store can still be measured.
+    if not isinstance(text, str):
+        raise InvalidInputError(f"text must be text, not {type(text).__name__}")
+    try:
+        return raw_tokens(byte_length(text))
+    except UnicodeEncodeError as error:
+        raise InvalidInputError(f"text has a lone surrogate at index {error.start}") from None
 
 
 def calibrated_tokens(ledger: Ledger, size: int) -> int:
@@ -29,7 +35,8 @@ def calibrated_tokens(ledger: Ledger, size: int) -> int:
         return raw_tokens(size)
     if anchor.context_bytes is not None:
         growth = size - anchor.context_bytes
-        change = abs(growth) // ESTIMATED_BYTES_PER_TOKEN * (1 if growth > 0 else -1)
+        # Rounded toward zero, which for a negative number is up.
+        change = raw_tokens(growth) if growth < 0 else growth // ESTIMATED_BYTES_PER_TOKEN
     else:
         raw_then = anchor.raw_context_tokens
         if raw_then is None:

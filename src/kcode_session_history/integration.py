@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kcode_session_history.application import archives
+from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.log_cache import LogCache
 from kcode_session_history.application.ports import LogHeader
 from kcode_session_history.application.session import Session
@@ -49,10 +50,12 @@ def create_session(
     """Make a log at `path`, whose name must be `{session_id}.session-log`, and open it."""
     metadata = _checked(path, metadata)
     require_count(metadata.effective_context_tokens, "effective_context_tokens", 1)
+    check_storable(metadata)
     store, _ = _store_at(path, read_only=False)
+    backend = make_backend(store, {"clock": clock})
     store.files.make_directory(store.layout.sessions)
     store.logs.create(LogHeader(metadata.session_id, metadata.created_at))
-    return _open(store, metadata, {"clock": clock})
+    return _open(backend, metadata)
 
 
 def open_session(
@@ -70,7 +73,7 @@ def open_session(
     settings = Settings(
         clock=clock, default_provider_model=default_provider_model, estimator=estimator
     )
-    session = _open(store, metadata, settings)
+    session = _open(make_backend(store, settings), metadata)
     if not read_only:
         names = store.files.names(store.layout.sessions)
         scratch.sweep(store.files, store.layout.sessions, names)
@@ -136,7 +139,6 @@ def _store_at(path: str | os.PathLike[str], *, read_only: bool) -> tuple[FileSto
 
 def _checked(path: str | os.PathLike[str], given: SessionMetadata) -> SessionMetadata:
     metadata = coerce(SessionMetadata, given)
-    check_storable(metadata)
     require_filled(metadata.created_at, "created_at")
     name = require_id(metadata.session_id, "session_id") + LOG
     if os.path.basename(require_path(path)) != name:
@@ -144,6 +146,6 @@ def _checked(path: str | os.PathLike[str], given: SessionMetadata) -> SessionMet
     return metadata
 
 
-def _open(store: FileStore, metadata: SessionMetadata, settings: Settings) -> Session:
-    logs = LogCache(make_backend(store, settings), capacity=0)
+def _open(backend: Backend, metadata: SessionMetadata) -> Session:
+    logs = LogCache(backend, capacity=0)
     return Session(logs.take(metadata), logs.give_back)
