@@ -7,6 +7,7 @@ the count goes on from where it was, and readers get the new lines as further ev
 import os
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID, uuid4
@@ -14,11 +15,13 @@ from uuid import UUID, uuid4
 from eventsourcing.persistence import StoredEvent
 
 from kcode_session_history.application.ports import Journals
+from kcode_session_history.domain.errors import StorageError, SyncFailedError
 from kcode_session_history.infrastructure.files import journal_lines
 from kcode_session_history.infrastructure.files.feed import ChangeFeed
 from kcode_session_history.infrastructure.files.files import Files, MissingFileError
+from kcode_session_history.infrastructure.files.intents import Intents
 from kcode_session_history.infrastructure.files.layout import Layout
-from kcode_session_history.infrastructure.files.scratch import Scratch
+from kcode_session_history.infrastructure.files.scratch import write_whole
 from kcode_session_history.infrastructure.journal_mapper import TOPIC
 from kcode_session_history.infrastructure.recorders import check_follows, narrow
 
@@ -46,10 +49,11 @@ class _Cursor:
 class FileJournals(Journals):
     """Its callers hold the session's lock."""
 
-    def __init__(self, files: Files, layout: Layout, feed: ChangeFeed) -> None:
+    def __init__(self, files: Files, layout: Layout, feed: ChangeFeed, intents: Intents) -> None:
         self._files = files
         self._layout = layout
         self._feed = feed
+        self._intents = intents
         self._cursors: dict[str, _Cursor] = {}
 
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
@@ -58,18 +62,19 @@ class FileJournals(Journals):
         session_id = str(stored_events[0].originator_id)
         path = self._layout.journal(session_id)
         if not self._files.exists(path):
-            self.replace(stored_events)
+            self._create(session_id, stored_events)
             return
         with self._files.open(path, os.O_RDWR) as fd:
             self._scan(session_id, fd, None)
             cursor = self._cursors[session_id]
             check_follows(stored_events, cursor.version)
             if len(cursor.ends) == 1:
-                self.replace(stored_events)
+                self.replace(stored_events)  # a file with no record has no identity yet
                 return
+            lines = [journal_lines.encode(event.state) for event in stored_events]
             self._feed.announce(session_id)
-            lines = [journal_lines.encode([event.state]) for event in stored_events]
-            self._files.append(fd, path, b"".join(lines), cursor.end, self._files.disk.size(fd))
+            with self._intents.writing(session_id):
+                self._files.append(fd, path, b"".join(lines), cursor.end, self._files.disk.size(fd))
             cursor.add(lines)
 
     def replace(self, events: Sequence[StoredEvent]) -> None:
@@ -80,12 +85,10 @@ class FileJournals(Journals):
         if events[0].originator_version > 1:
             # A key that readers ignore makes the first checksum, the file's identity, unique.
             records[0] = b'{"generation":"%b",%b' % (uuid4().hex.encode(), records[0][1:])
-        lines = [journal_lines.encode([record]) for record in records]
-        with Scratch(self._files, self._layout.sessions) as scratch:
-            scratch.write([b"".join(lines)])
-            scratch.sync()
-            self._feed.announce(session_id)
-            scratch.publish(path)
+        lines = list(map(journal_lines.encode, records))
+        self._feed.announce(session_id)
+        with self._intents.writing(session_id):
+            write_whole(self._files, self._layout.sessions, path, [b"".join(lines)])
         identity = lines[0][: journal_lines.CHECKSUM_LENGTH]
         cursor = self._cursors[session_id] = _Cursor(identity, events[0].originator_version - 1)
         cursor.add(lines)
@@ -117,6 +120,15 @@ class FileJournals(Journals):
         """Drop what is known about a journal."""
         self._cursors.pop(session_id, None)
 
+    def _create(self, session_id: str, events: Sequence[StoredEvent]) -> None:
+        try:
+            self.replace(events)
+        except SyncFailedError:
+            # It has its name, but the caller is about to hear that there is no such session.
+            with suppress(StorageError):
+                self._files.remove(self._layout.journal(session_id))
+            raise
+
     def _scan(self, session_id: str, fd: int, after: int | None) -> list[bytes]:
         """Verify what follows a version, or else what is new, and give it."""
         disk, cursor = self._files.disk, self._cursors.get(session_id) or _Cursor()
@@ -131,6 +143,8 @@ class FileJournals(Journals):
         if found.damage:
             self.forget(session_id)
             raise found.damage
+        if found.end > cursor.end:
+            self._intents.settle(session_id)
         cursor.ends[kept + 1 :] = array("Q", found.ends)
         cursor.end = found.end
         self._cursors[session_id] = cursor

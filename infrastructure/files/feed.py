@@ -4,7 +4,7 @@ Under a session's lock, and before it writes, a writer appends the session's ID.
 finds the ID takes that lock, and so sees the write. The feed is never synced: it only matters to
 processes that are running, and each starts with a full scan.
 
-Past a megabyte, the feed is removed and begun again. Its first bytes are random, so a poller
+Past a megabyte, the feed is replaced by a new one. Its first bytes are random, so a poller
 notices, and scans in full.
 """
 
@@ -18,6 +18,7 @@ from kcode_session_history.application.ports import Listing
 from kcode_session_history.domain.control.aggregate import Key
 from kcode_session_history.infrastructure.files.files import Files, MissingFileError
 from kcode_session_history.infrastructure.files.layout import Layout
+from kcode_session_history.infrastructure.files.scratch import Scratch
 from kcode_session_history.infrastructure.memory.indexes import MemoryCatalog
 
 MAX_FEED_BYTES = 1024 * 1024
@@ -43,7 +44,7 @@ class ChangeFeed:
         while True:
             with self._files.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT) as fd:
                 if disk.size(fd) >= MAX_FEED_BYTES:
-                    self._files.remove(self._path)
+                    self._begin_again()
                 elif disk.append(fd, entry) == len(entry):
                     return
 
@@ -65,6 +66,12 @@ class ChangeFeed:
     def rewind(self) -> None:
         """Make the next poll ask for a full scan."""
         self._identity = None
+
+    def _begin_again(self) -> None:
+        # Never removed or empty: to a poller, that is how a store looks that nobody has written to.
+        with Scratch(self._files, os.path.dirname(self._path)) as scratch:
+            scratch.write([f"\n{secrets.token_hex(8)}\n".encode()])
+            scratch.rename(self._path)
 
 
 class FileCatalog(MemoryCatalog):

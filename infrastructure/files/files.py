@@ -1,10 +1,11 @@
 """Durable file operations, built on the disk's system calls. Failures are `StorageError`s."""
 
+import errno
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -16,6 +17,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 logger = logging.getLogger("kcode_session_history")
+
+_NOT_OURS_TO_SYNC = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL)
 
 
 class MissingFileError(StorageError):
@@ -96,6 +99,7 @@ class Files:
 
     def __init__(self, disk: Disk, *, read_only: bool) -> None:
         self.disk = disk
+        self.read_only = read_only
         self.held = _HeldLocks()
         self.unsynced: set[str] = set()
         """Paths whose sync failed. The kernel may have dropped their data, so they take no more."""
@@ -137,17 +141,19 @@ class Files:
         self.require_synced(path)
         if size > end:
             logger.warning("%s: cutting a torn tail of %d bytes", path, size - end)
-            self.disk.truncate(fd, end)
-            # Or else a crash could leave old and new bytes mixed, which would read as damage.
-            self.sync(fd, path)
+            self.cut(fd, path, end)
         try:
             self.write(fd, data, end)
             self.sync(fd, path)
         except BaseException:
             with suppress(OSError, StorageError):
-                self.disk.truncate(fd, end)
-                self.sync(fd, path)
+                self.cut(fd, path, end)
             raise
+
+    def cut(self, fd: int, path: str, end: int) -> None:
+        """Shorten a file durably, or a crash could mix its old bytes with the next write's."""
+        self.disk.truncate(fd, end)
+        self.sync(fd, path)
 
     def require_synced(self, path: str) -> None:
         """Refuse to write after a failed sync."""
@@ -172,12 +178,20 @@ class Files:
     @translated
     def make_directory(self, path: str) -> None:
         """Durably make a directory, and those above it."""
-        if not self.disk.exists(path):
-            parent = os.path.dirname(path)
+        parent, is_new = os.path.dirname(path), not self.disk.exists(path)
+        if is_new:
             self.make_directory(parent)
             with suppress(FileExistsError):
                 self.disk.make_directory(path)
-            self.sync_directory(parent)
+        # One that is there already may be the work of a process that was killed before its sync.
+        try:
+            with ExitStack() as stack:
+                fd = self.disk.open(parent, os.O_RDONLY)
+                stack.callback(self.disk.close, fd)
+                self.disk.sync_directory(fd)
+        except OSError as error:
+            if is_new or error.errno not in _NOT_OURS_TO_SYNC:
+                raise
 
     @translated
     def remove(self, path: str) -> None:

@@ -44,8 +44,8 @@ def encode_batch(events: Sequence[StoredEvent], offset: int) -> tuple[bytes, lis
     return b"".join(parts), ends
 
 
-def decode_header(data: bytes, path: str) -> tuple[LogHeader, int]:
-    """Decode the start of a log, and give the offset that follows it."""
+def decode_header(data: bytes, path: str, session_id: str | None = None) -> tuple[LogHeader, int]:
+    """Decode the start of a log, and give the offset that follows it. Check its ID, if given."""
     if not data.startswith(MAGIC):
         raise CorruptionError("not a session log: the magic is wrong", path, 0)
     start = len(MAGIC) + _PREFIX.size
@@ -63,6 +63,8 @@ def decode_header(data: bytes, path: str) -> tuple[LogHeader, int]:
         case {"formatVersion": version} if version != LOG_FORMAT_VERSION:
             raise UnsupportedFormatError(f"{path}: unknown log format version {version!r:.80}")
         case {"formatVersion": _, "sessionId": str(name), "createdAt": str(time)} if time.strip():
+            if session_id not in (None, name):
+                raise CorruptionError(f"this is the log of {name!r:.80}", path, len(MAGIC))
             return LogHeader(name, time), start + length
     raise CorruptionError("the header lacks a field", path, len(MAGIC))
 

@@ -1,7 +1,6 @@
 """The bytes of a `.session-control` journal: lines of a checksum, a space and JSON. No I/O."""
 
 import codecs
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -10,9 +9,9 @@ from kcode_session_history.domain.errors import CorruptionError
 CHECKSUM_LENGTH = 64
 
 
-def encode(records: Iterable[bytes]) -> bytes:
-    """Encode records as lines."""
-    return b"".join(b"%b %b\n" % (_checksum(record), record) for record in records)
+def encode(record: bytes) -> bytes:
+    """Encode a record as a line."""
+    return b"%b %b\n" % (_checksum(record), record)
 
 
 @dataclass(slots=True)

@@ -33,6 +33,7 @@ class Layout:
         self.sessions = sessions or os.path.join(root, "sessions", "in-progress")
         self.archive = os.path.join(root, "sessions", "archive")
         self.receipts = os.path.join(root, "session-history.txt")
+        self.salvaged = os.path.join(root, "sessions", "salvaged")
         self.run = os.path.join(root, "sessions", "run")
         """Locks and the change feed. Nothing in it is needed once the store is closed."""
         self.feed = os.path.join(self.run, "changes")

@@ -10,6 +10,8 @@ from kcode_session_history.domain.checks import describe, require_record_size
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.errors import CorruptionError
 
+_MOST_DAMAGE = 100
+
 
 def encode(receipt: CompletionReceipt) -> bytes:
     """Encode a receipt as a line."""
@@ -20,29 +22,32 @@ def encode(receipt: CompletionReceipt) -> bytes:
 
 @dataclass(slots=True)
 class Scan:
-    """The receipts in some bytes. What lies after `end` is a torn tail, or `damage`."""
+    """The receipts in some bytes. What lies after `end` is a torn tail."""
 
     end: int
     receipts: list[CompletionReceipt] = field(default_factory=list)
-    damage: CorruptionError | None = None
+    damage: list[CorruptionError] = field(default_factory=list)
 
 
 def scan(data: bytes, base: int, path: str) -> Scan:
     """Decode the lines of `data`, which starts at offset `base` of its file."""
     found = Scan(base)
-    lines = data.rstrip(b"\0").splitlines(keepends=True)
-    for number, line in enumerate(lines, 1):
+    data = data.rstrip(b"\0")
+    text_end = base + len(data.rstrip())
+    for number, line in enumerate(data.splitlines(keepends=True), 1):
         text = line.removeprefix(codecs.BOM_UTF8).strip()
         try:
             if text:
                 found.receipts.append(_receipt(text))
         except ValueError as error:
-            if _is_cut_off(text) and not b"".join(lines[number:]).strip():
+            if found.end + len(line) >= text_end and _is_cut_off(text):
                 break
             problem = describe(error) if isinstance(error, ValidationError) else error
             where = "a line" if base else f"line {number}"
-            found.damage = CorruptionError(f"{where} is not a receipt ({problem})", path, found.end)
-            break
+            problem = f"{where} is not a receipt ({problem})"
+            found.damage.append(CorruptionError(problem, path, found.end))
+            if len(found.damage) == _MOST_DAMAGE:
+                break
         found.end += len(line)
     return found
 
@@ -52,6 +57,8 @@ def _receipt(text: bytes) -> CompletionReceipt:
         return CompletionReceipt.model_validate_json(text)
     if b"\0" in text:
         raise ValueError("it has NUL bytes; the file must be UTF-8")
+    if b'"sessionObjectId"' in text:
+        raise ValueError("it has a receipt's keys, but does not start with {")
     return CompletionReceipt(session_object_id=text.decode())
 
 

@@ -26,7 +26,6 @@ class FileReceipts:
         self._landmark = b""
         """The bytes before `_end`. If they differ, the file was edited."""
         self._seen: object = None
-        self._name_synced = False
 
     def append(self, receipt: CompletionReceipt) -> CompletionReceipt:
         line, files = receipt_lines.encode(receipt), self._files
@@ -34,16 +33,17 @@ class FileReceipts:
             self._catch_up(fd)
             if listed := self._index.find(Key("archive", receipt.session_object_id)):
                 return listed
-            if not self._name_synced:
+            if not self._end:
+                # Before the write, so that a list with anything in it has a durable name.
                 files.sync_directory(self._layout.root, on_behalf_of=self._path)
-                self._name_synced = True
             if self._landmark and not self._landmark.endswith(b"\n"):
                 line = b"\n" + line
             files.append(fd, self._path, line, self._end, files.disk.size(fd))
             self._end += len(line)
             self._landmark = (self._landmark + line)[-_LANDMARK_BYTES:]
             self._index.append(receipt)
-            self._seen = self._state(fd)
+            with suppress(OSError):  # the receipt is listed, whatever happens now
+                self._seen = self._state(fd)
         return receipt
 
     def find(self, key: Key) -> CompletionReceipt | None:
@@ -54,12 +54,6 @@ class FileReceipts:
 
     def page(self, after: Position | None, limit: int | None) -> list[CompletionReceipt]:
         return self._current().page(after, limit)
-
-    def sync(self) -> None:
-        """Make durable whatever a writer that was killed had only written."""
-        with self._files.locked(self._path) as fd:
-            self._files.require_synced(self._path)
-            self._files.sync(fd, self._path)
 
     def _current(self) -> MemoryReceipts:
         with suppress(MissingFileError):
@@ -83,7 +77,10 @@ class FileReceipts:
         index, start = (self._index, self._end) if grown else (MemoryReceipts(), 0)
         found = receipt_lines.scan(read(fd, start), start, self._path)
         if found.damage:
-            raise found.damage
+            raise found.damage[0]
+        if found.receipts and not self._files.read_only:
+            # A receipt lets us delete a session, and its writer may have died before its sync.
+            self._files.sync(fd, self._path)
         for receipt in found.receipts:
             index.append(receipt)
         size = min(found.end, _LANDMARK_BYTES)

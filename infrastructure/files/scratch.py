@@ -47,13 +47,14 @@ class Scratch:
         """Change data, without syncing it."""
         self._files.write(self.fd, data, offset)
 
+    @translated
     def sync(self) -> None:
-        """Make the data durable."""
-        self._files.sync(self.fd, self.path)
+        """Make the data durable. If that fails, only this file is lost."""
+        self._files.disk.sync(self.fd)
 
     @translated
     def rename(self, path: str) -> None:
-        """Give the synced file its real name. It stays locked until exit."""
+        """Give the file its real name. It stays locked until exit."""
         self._files.disk.rename(self.path, path)
         self._published = True
 
@@ -77,6 +78,14 @@ class Scratch:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def write_whole(files: Files, directory: str, path: str, chunks: Iterable[bytes]) -> None:
+    """Durably give a file new content, whole or not at all, by way of a directory that is swept."""
+    with Scratch(files, directory) as scratch:
+        scratch.write(chunks)
+        scratch.sync()
+        scratch.publish(path)
 
 
 def in_use(files: Files, path: str, *, or_else_remove: bool = False) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
@@ -10,7 +10,7 @@ from uuid import UUID
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
 from kcode_session_history.application.ports import LogHeader, LogInfo, Logs
-from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
+from kcode_session_history.domain.errors import ConflictError, NotFoundError
 from kcode_session_history.infrastructure.files import frames
 from kcode_session_history.infrastructure.files.files import Files, MissingFileError
 from kcode_session_history.infrastructure.files.layout import Layout
@@ -36,10 +36,13 @@ class _Cursor:
 class FileLogs(Logs):
     """Keeps no file open between calls, and reads only what it has not seen."""
 
-    def __init__(self, files: Files, layout: Layout) -> None:
+    def __init__(self, files: Files, layout: Layout, on_create: Callable[[str], None]) -> None:
         self._files = files
         self._layout = layout
+        self._on_create = on_create
         self._cursors: dict[str, _Cursor] = {}
+        self._durable: dict[str, int] = {}
+        """For each log that is open for writing, the offset up to which it is surely synced."""
 
     def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
         check_follows(events, 0)
@@ -55,7 +58,9 @@ class FileLogs(Logs):
                     raise ConflictError(f"session {header.session_id} already exists")
                 scratch.rename(path)
             self.forget(header.session_id)
+            self._on_create(header.session_id)
             files.sync_directory(directory, on_behalf_of=path)
+            self._durable[header.session_id] = scratch.size
 
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
         if not stored_events:
@@ -71,7 +76,7 @@ class FileLogs(Logs):
                 batch, ends = frames.encode_batch(stored_events, cursor.end)
                 self._files.append(fd, path, batch, cursor.end, size)
                 cursor.ends.extend(ends)
-                cursor.end = ends[-1]
+                cursor.end = self._durable[session_id] = ends[-1]
         except MissingFileError:
             raise self._missing(session_id) from None
 
@@ -87,7 +92,8 @@ class FileLogs(Logs):
         session_id, known = str(originator_id), gt or 0
         try:
             with self._files.locked(self._layout.log(session_id)) as fd:
-                payloads = self._scan(session_id, fd, known)
+                cursor, payloads = self._scan(session_id, fd, known)
+                self._settle(session_id, fd, cursor.end)
         except MissingFileError:
             return []
         events = [
@@ -100,6 +106,7 @@ class FileLogs(Logs):
         try:
             with self._files.locked(self._layout.log(session_id)) as fd:
                 cursor, _ = self._current(session_id, fd)
+                self._settle(session_id, fd, cursor.end)
                 stamp = self._files.disk.stamp(fd)
                 return LogInfo(cursor.header, cursor.length, cursor.sealed, cursor.end, stamp)
         except MissingFileError:
@@ -116,15 +123,30 @@ class FileLogs(Logs):
                     seal = frames.frame(frames.SEAL, b"")
                     self._files.append(fd, path, seal, cursor.end, size)
                     cursor.sealed, cursor.end = True, cursor.end + len(seal)
+                    self._durable[session_id] = cursor.end
         except MissingFileError:
             raise self._missing(session_id) from None
 
     def reopen(self, session_id: str) -> None:
         self._files.unsynced.discard(self._layout.log(session_id))
+        if not self._files.read_only:
+            self._durable.setdefault(session_id, 0)
 
     def forget(self, session_id: str) -> None:
         """Drop what is known about a log."""
         self._cursors.pop(session_id, None)
+        self._durable.pop(session_id, None)
+
+    def _settle(self, session_id: str, fd: int, end: int) -> None:
+        """Sync what others wrote before a handle builds on it: they may have died too soon."""
+        durable = self._durable.get(session_id)
+        if durable is not None and durable != end:
+            files, path = self._files, self._layout.log(session_id)
+            files.sync(fd, path)
+            # A journal is only made once its log's name is durable.
+            if not durable and not files.exists(self._layout.journal(session_id)):
+                files.sync_directory(self._layout.sessions, on_behalf_of=path)
+            self._durable[session_id] = end
 
     def _missing(self, session_id: str) -> NotFoundError:
         self.forget(session_id)
@@ -133,10 +155,10 @@ class FileLogs(Logs):
     def _current(self, session_id: str, fd: int) -> tuple[_Cursor, int]:
         cursor, size = self._cursors.get(session_id), self._files.disk.size(fd)
         if cursor is None or size != cursor.end:
-            self._scan(session_id, fd, cursor.length if cursor else 0)
-        return self._cursors[session_id], size
+            cursor, _ = self._scan(session_id, fd, cursor.length if cursor else 0)
+        return cursor, size
 
-    def _scan(self, session_id: str, fd: int, known: int) -> list[bytes]:
+    def _scan(self, session_id: str, fd: int, known: int) -> tuple[_Cursor, list[bytes]]:
         """Verify what follows the first `known` events, and give it."""
         path = self._layout.log(session_id)
         # Taken out, so that damage leaves no cursor for a later write to trust.
@@ -148,9 +170,7 @@ class FileLogs(Logs):
             del cursor.ends[kept + 1 :]
         else:
             data = self._files.read(fd)
-            header, start = frames.decode_header(data, path)
-            if header.session_id != session_id:
-                raise CorruptionError(f"this is the log of {header.session_id!r:.80}", path, 0)
+            header, start = frames.decode_header(data, path, session_id)
             kept, cursor = 0, _Cursor(header, array("Q", [start]), start)
             found = frames.scan(data, start, 0, path)
         if found.damage:
@@ -158,4 +178,4 @@ class FileLogs(Logs):
         cursor.ends.extend(found.ends)
         cursor.end, cursor.sealed = found.end, found.sealed
         self._cursors[session_id] = cursor
-        return found.payloads[known - kept :]
+        return cursor, found.payloads[known - kept :]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from threading import Lock
+from threading import Lock, local
 
 from kcode_session_history.application.ports import Store
 from kcode_session_history.domain.chatend.events import allocates_object
@@ -24,6 +24,7 @@ from kcode_session_history.infrastructure.files.control_journal import FileJourn
 from kcode_session_history.infrastructure.files.disk import Disk
 from kcode_session_history.infrastructure.files.feed import ChangeFeed, FileCatalog
 from kcode_session_history.infrastructure.files.files import Files, MissingFileError, logger
+from kcode_session_history.infrastructure.files.intents import Intents
 from kcode_session_history.infrastructure.files.layout import Layout, SessionFiles
 from kcode_session_history.infrastructure.files.pending_objects import FileObjects
 from kcode_session_history.infrastructure.files.receipts import FileReceipts
@@ -31,6 +32,11 @@ from kcode_session_history.infrastructure.files.session_log import FileLogs
 from kcode_session_history.infrastructure.log_mapper import LogMapper
 
 _CLAIMANT = ".claimant"
+
+
+class _Transaction(local):
+    created: list[str] | None = None
+    """The sessions whose logs this thread has made since its outermost `transaction` began."""
 
 
 class FileStore(Store):
@@ -47,13 +53,15 @@ class FileStore(Store):
         self.read_only = read_only
         self.layout = layout
         self.files = files = Files(disk or Disk(), read_only=read_only)
-        self._feed = ChangeFeed(files, layout)
-        self.logs = FileLogs(files, layout)
-        self.journals = FileJournals(files, layout, self._feed)
+        self.feed = ChangeFeed(files, layout)
+        self._intents = Intents(files, layout)
+        self._transaction = _Transaction()
+        self.logs = FileLogs(files, layout, self._note_created)
+        self.journals = FileJournals(files, layout, self.feed, self._intents)
         self.objects = FileObjects(files, layout)
         self.receipts = FileReceipts(files, layout)
         self.archive = FileArchive(files, layout)
-        self.catalog = FileCatalog(files, layout, self._feed, self._forget)
+        self.catalog = FileCatalog(files, layout, self.feed, self._forget)
         self._presence: scratch.Scratch | None = None
         self._presence_lock = Lock()
 
@@ -64,12 +72,33 @@ class FileStore(Store):
         """Open a data directory. Unless it is read-only, make what is missing."""
         layout = Layout(os.path.abspath(root))
         store = cls(layout, read_only=read_only, disk=disk)
-        if not read_only:
-            for directory in (layout.sessions, layout.archive, layout.run):
+        exists, directories = store.files.exists, (layout.sessions, layout.archive, layout.run)
+        if read_only:
+            if not (exists(layout.sessions) or exists(layout.receipts)):
+                raise NotFoundError(f"there is no session history at {layout.root}")
+        elif not all(map(exists, directories)):
+            # The run directory comes last, so that it shows the others to be durable.
+            for directory in directories:
                 store.files.make_directory(directory)
-        elif not any(map(store.files.exists, (layout.sessions, layout.receipts))):
-            raise NotFoundError(f"there is no session history at {layout.root}")
         return store
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Writes are not atomic, but a session that fails before it has a journal is taken back."""
+        if self._transaction.created is not None:
+            yield
+            return
+        created: list[str] = []
+        self._transaction.created = created
+        try:
+            yield
+        except BaseException:
+            for session_id in created:
+                with suppress(StorageError):
+                    self._take_back(session_id)
+            raise
+        finally:
+            self._transaction.created = None
 
     @contextmanager
     def lock(self, session_id: str) -> Iterator[None]:
@@ -108,7 +137,7 @@ class FileStore(Store):
         session_id = receipt.session_id
         if session_id is None:
             return self.receipts.append(receipt)
-        self._feed.announce(session_id)
+        self.feed.announce(session_id)
         listed = self.receipts.append(receipt)
         if listed.session_id == session_id:
             try:
@@ -117,29 +146,35 @@ class FileStore(Store):
                 logger.warning("the next start-up will delete session %s: %s", session_id, error)
         return listed
 
+    def session_ids(self) -> Collection[str]:
+        found = self.layout.group(self.files.names(self.layout.sessions))
+        return [name for name, its in found.items() if its.has_log or its.has_journal]
+
     def recover(self) -> None:
         files, layout = self.files, self.layout
         running = files.names(layout.run)
         scratch.sweep(files, layout.run, running, _CLAIMANT)
+        scratch.sweep(files, layout.run, running)
+        for session_id in self._intents.marked(running):
+            with self.lock(session_id):
+                self._intents.settle(session_id)
         names = files.names(layout.sessions)
         scratch.sweep(files, layout.sessions, names)
         for session_id, found in layout.group(names).items():
             if self.receipts.find(Key("session", session_id)):
-                self.receipts.sync()
                 with self.lock(session_id):
                     self._delete(session_id, [*found.objects.values(), *found.temporary])
             elif found.objects or found.temporary:
                 self.remove_strays(session_id, found)
 
     def remove_strays(self, session_id: str, found: SessionFiles) -> None:
-        """Remove the object files that no event refers to. A damaged log keeps them all."""
+        """Remove the object files that no event refers to. A damaged or lost log keeps all."""
         decode = LogMapper().to_domain_event
-        with (
-            suppress(CorruptionError, UnsupportedFormatError, NotFoundError),
-            self.lock(session_id),
-        ):
+        exists, layout = self.files.exists, self.layout
+        with suppress(CorruptionError, UnsupportedFormatError), self.lock(session_id):
+            if exists(layout.journal(session_id)) and not exists(layout.log(session_id)):
+                return
             events = self.logs.select_events(session_id)
-            self.logs.info(session_id)
             strays = [
                 path
                 for event_id, path in found.objects.items()
@@ -155,11 +190,23 @@ class FileStore(Store):
                 self._presence.close()
                 self._presence = None
 
+    def _note_created(self, session_id: str) -> None:
+        if self._transaction.created is not None:
+            self._transaction.created.append(session_id)
+
+    def _take_back(self, session_id: str) -> None:
+        with self.lock(session_id):
+            found = self.layout.group(self.files.names(self.layout.sessions)).get(session_id)
+            if found and not found.has_journal:
+                # Or a crash could bring a journal that was just removed back, without its log.
+                self.files.sync_directory(self.layout.sessions)
+                self._delete(session_id, list(found.objects.values()))
+
     def _delete(self, session_id: str, objects: list[str]) -> None:
-        # The log goes last, because it is the lock.
+        # The log goes last, because it is the lock. Nothing is synced: the receipt alone says that
+        # a session is complete, and start-up deletes again whatever a power cut brings back.
         for path in (*objects, self.layout.journal(session_id), self.layout.log(session_id)):
             self.files.remove(path)
-        self.files.sync_directory(self.layout.sessions)
         self._forget(session_id)
 
     def _forget(self, session_id: str) -> None:
