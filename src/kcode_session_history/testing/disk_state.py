@@ -1,0 +1,166 @@
+"""What a simulated disk holds, and what a power cut may leave of it.
+
+Each file and directory has what is `visible`, what is `durable`, and the changes that are `pending`
+between the two. A sync applies them all. A power cut applies any of them, in order, and may tear
+a write. Nodes are immutable, so copying a whole disk is copying one dictionary.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from random import Random
+from typing import NamedTuple, TypeAlias, TypeVar
+
+T = TypeVar("T")
+C = TypeVar("C")
+
+ROOT = 0
+
+
+class Write(NamedTuple):
+    """Bytes that go to an offset. With no `data`, the file is cut there."""
+
+    offset: int
+    data: bytes | None
+
+    def applied(self, content: bytes) -> bytes:
+        """Give a file's content after this change."""
+        head = content[: self.offset].ljust(self.offset, b"\0")
+        if self.data is None:
+            return head
+        return head + self.data + content[self.offset + len(self.data) :]
+
+    def blank(self) -> "Write":
+        """Give what is left if the file's new size reaches the disk, and the data does not."""
+        return self if self.data is None else Write(self.offset, bytes(len(self.data)))
+
+
+class File(NamedTuple):
+    """A file. `revision` counts its changes, in place of a time."""
+
+    visible: bytes = b""
+    durable: bytes = b""
+    pending: tuple[Write, ...] = ()
+    revision: int = 0
+
+    def changed(self, write: Write) -> "File":
+        """Give the file after a change that is not synced."""
+        pending = (*self.pending, write)
+        return File(write.applied(self.visible), self.durable, pending, self.revision + 1)
+
+    def synced(self) -> "File":
+        """Give the file after a sync."""
+        durable = self.durable
+        for write in self.pending:
+            durable = write.applied(durable)
+        return self._replace(durable=durable, pending=())
+
+    def sync_failed(self) -> "File":
+        """Give the file after a failed sync. As on Linux, no later sync saves its data."""
+        return self._replace(pending=tuple(write.blank() for write in self.pending))
+
+    def survivors(self, random: Random, limit: int) -> list[bytes]:
+        """List the contents that a power cut may leave."""
+
+        def outcomes(content: bytes, write: Write) -> list[bytes]:
+            ways = [write]
+            if write.data:
+                torn = write.data[: random.randrange(len(write.data))]
+                ways += [Write(write.offset, torn), write.blank()]
+            return [way.applied(content) for way in ways]
+
+        return _explore(self.durable, self.pending, outcomes, lambda it: it, random, limit)
+
+
+Entries: TypeAlias = Mapping[str, int]
+Relink: TypeAlias = Mapping[str, int | None]
+"""Names that change together, each with its new node, or `None` if it goes."""
+
+
+def _relinked(entries: Entries, change: Relink) -> Entries:
+    return {name: node for name, node in {**entries, **change}.items() if node is not None}
+
+
+class Directory(NamedTuple):
+    """A directory."""
+
+    visible: Entries
+    durable: Entries
+    pending: tuple[Relink, ...] = ()
+
+    def changed(self, change: Relink) -> "Directory":
+        """Give the directory after a change that is not synced."""
+        return Directory(_relinked(self.visible, change), self.durable, (*self.pending, change))
+
+    def synced(self) -> "Directory":
+        """Give the directory after a sync."""
+        return Directory(self.visible, self.visible)
+
+    def survivors(self, random: Random, limit: int) -> list[Entries]:
+        """List the entries that a power cut may leave."""
+
+        def outcomes(entries: Entries, change: Relink) -> list[Entries]:
+            return [_relinked(entries, change)]
+
+        def identity(entries: Entries) -> Hashable:
+            return frozenset(item for item in entries.items() if not is_transient(item[0]))
+
+        return _explore(self.durable, self.pending, outcomes, identity, random, limit)
+
+
+Nodes: TypeAlias = dict[int, File | Directory]
+
+
+def is_transient(name: str) -> bool:
+    """Tell a store's locks and temporary files. Their fate is drawn, rather than enumerated."""
+    return name == "run" or name.endswith(".scratch")
+
+
+def after_power_cut(nodes: Nodes, random: Random, limit: int) -> list[Nodes]:
+    """List the disks that a power cut may leave: all of them, or a sample of `limit`."""
+
+    def subtrees(number: int, limit: int) -> list[Nodes]:
+        node = nodes[number]
+        if isinstance(node, File):
+            return [{number: File(it, it)} for it in node.survivors(random, limit)]
+        found: list[Nodes] = []
+        children: dict[int, list[Nodes]] = {}
+        for entries in node.survivors(random, limit):
+            trees: list[Nodes] = [{number: Directory(entries, entries)}]
+            for name, child in entries.items():
+                if child not in children:
+                    children[child] = subtrees(child, 1 if is_transient(name) else limit)
+                trees = _at_most([a | b for a in trees for b in children[child]], random, limit)
+            found += trees
+        return _at_most(found, random, limit)
+
+    return subtrees(ROOT, limit)
+
+
+def walk(nodes: Nodes, number: int = ROOT, path: str = "") -> Iterator[tuple[str, File]]:
+    """Go through the visible files, with their paths."""
+    node = nodes[number]
+    if isinstance(node, File):
+        yield path, node
+    else:
+        for name, child in node.visible.items():
+            yield from walk(nodes, child, f"{path}/{name}")
+
+
+def _explore(
+    durable: T,
+    pending: Sequence[C],
+    outcomes: Callable[[T, C], list[T]],
+    identity: Callable[[T], Hashable],
+    random: Random,
+    limit: int,
+) -> list[T]:
+    """Let each change in turn be lost or have one of its outcomes, and keep what differs."""
+    states = [durable]
+    for change in pending:
+        states += [outcome for state in states for outcome in outcomes(state, change)]
+        random.shuffle(states)
+        states = list({identity(state): state for state in states}.values())[:limit]
+    return states
+
+
+def _at_most(items: list[T], random: Random, limit: int) -> list[T]:
+    return items if len(items) <= limit else random.sample(items, limit)
