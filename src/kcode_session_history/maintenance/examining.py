@@ -1,0 +1,143 @@
+"""Reads all of one session, and finds how much of it is sound. Both commands start here."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from eventsourcing.persistence import StoredEvent
+
+from kcode_session_history.application.ports import Store
+from kcode_session_history.application.streaming import drain
+from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.cost import Pricing
+from kcode_session_history.domain.chatend.events import allocates_object
+from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.checks import require_filled
+from kcode_session_history.domain.control import checkpoints
+from kcode_session_history.domain.control.aggregate import Control
+from kcode_session_history.domain.errors import (
+    CorruptionError,
+    InvalidInputError,
+    NotFoundError,
+    StorageError,
+)
+from kcode_session_history.infrastructure.files import inspection
+from kcode_session_history.infrastructure.files.inspection import Records
+from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.log_mapper import LogMapper
+from kcode_session_history.maintenance.findings import Finding, FindingKind
+from kcode_session_history.wiring import open_store
+
+Location: TypeAlias = str | os.PathLike[str] | Store
+Progress: TypeAlias = Callable[[list[str], str], Iterable[str]]
+"""Is given the IDs of one stage of the work and a label, and passes the IDs on one by one."""
+
+
+@dataclass(slots=True)
+class Examination:
+    """One session in progress. `control` and `objects` are those of the sound records."""
+
+    id: str
+    log: Records
+    journal: Records
+    control: Control
+    objects: list[EventId] = field(default_factory=list)
+    bad_objects: dict[EventId, Finding] = field(default_factory=dict)
+
+    def findings(self) -> list[Finding]:
+        """List all that is amiss."""
+        found = [*self._of(self.log), *self._of(self.journal), *self.bad_objects.values()]
+        if not self.control.exists and not self.journal.error and self.log.payloads:
+            message = f"the log has {len(self.log.payloads)} event(s), but no lifecycle record"
+            found.append(Finding(FindingKind.ORPHAN, message, self.id, self.log.path))
+        return found
+
+    def _of(self, records: Records) -> Iterator[Finding]:
+        if records.error:
+            offset = records.end if records.path else None
+            yield Finding.of(records.error, self.id, records.path, offset)
+        elif len(records.data) > records.end:
+            yield Finding.torn_tail(self.id, records.path, records.end, len(records.data))
+
+
+@contextmanager
+def reading(location: Location) -> Iterator[Store]:
+    """Open a store that exists, read-only. One that is already open is used as it is."""
+    if isinstance(location, Store):
+        yield location
+    else:
+        with closing(open_store(location, read_only=True)) as store:
+            yield store
+
+
+def resolve(prefix: str, names: Mapping[str, str]) -> str:
+    """Give what the one name that starts with a prefix stands for. An exact one wins."""
+    if require_filled(prefix, "id") in names:
+        return names[prefix]
+    matches = {meant for name, meant in names.items() if name.startswith(prefix)}
+    if not matches:
+        raise NotFoundError(f"no session starts with {prefix!r:.80}")
+    if len(matches) > 1:
+        raise InvalidInputError(f"{len(matches)} sessions start with {prefix!r:.80}")
+    return matches.pop()
+
+
+def examine(store: Store, session_id: str) -> Examination:
+    """Read and replay a session's journal and log, and hash its objects."""
+    with store.lock(session_id):
+        if isinstance(store, FileStore):
+            log = inspection.read_log(store.files, store.layout.log(session_id), session_id)
+            journal = inspection.read_journal(store.files, store.layout.journal(session_id))
+        else:
+            log, journal = _through_ports(store, session_id)
+    found = Examination(session_id, log, journal, Control(session_id))
+    if not log.found and (journal.payloads or journal.error):
+        log.error = CorruptionError("the log is missing")
+
+    decode_record = JournalMapper().to_domain_event
+    _replay(session_id, journal, lambda stored: found.control.evolve([decode_record(stored)]))
+
+    metadata = checkpoints.stored_metadata(found.control.record) if found.control.exists else None
+    metadata = metadata or SessionMetadata(session_id, SessionKind.CONVERSATION, "", 0)
+    aggregate, decode_event = Aggregate(metadata, Pricing(None, None)), LogMapper().to_domain_event
+    _replay(session_id, log, lambda stored: aggregate.apply([decode_event(stored)]))
+
+    events = aggregate.ledger.events[: len(log.payloads)]
+    found.objects = [event.id for event in events if allocates_object(event.kind)]
+    for event_id in found.objects:
+        try:
+            drain(store.objects.read(session_id, event_id))
+        except StorageError as error:
+            layout = store.layout if isinstance(store, FileStore) else None
+            path = layout.object(session_id, event_id) if layout else None
+            found.bad_objects[event_id] = Finding.of(error, session_id, path)
+    return found
+
+
+def _replay(session_id: str, records: Records, apply: Callable[[StoredEvent], object]) -> None:
+    for index, payload in enumerate(records.payloads):
+        try:
+            apply(StoredEvent(session_id, index + 1, "", payload))
+        except StorageError as error:
+            inspection.reject(records, index, error)
+            return
+
+
+def _through_ports(store: Store, session_id: str) -> tuple[Records, Records]:
+    log, journal = Records(), Records()
+    try:
+        log.header = store.logs.info(session_id).header
+    except NotFoundError:
+        log.found = False
+    except StorageError as error:
+        log.error = error
+    for records, recorder in ((log, store.logs), (journal, store.journals)):
+        try:
+            records.payloads = [event.state for event in recorder.select_events(session_id)]
+        except StorageError as error:
+            records.error = error
+    return log, journal

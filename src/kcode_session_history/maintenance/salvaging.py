@@ -1,0 +1,245 @@
+"""`salvage`: makes a damaged session usable again, and throws nothing away.
+
+Every file that is to change is first copied, durably, to a folder of its own. So a salvage that a
+crash interrupts has lost nothing, and can be run again.
+"""
+
+import os
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import count
+
+from eventsourcing.persistence import StoredEvent
+
+from kcode_session_history.application.ports import LogHeader
+from kcode_session_history.domain.chatend.identifiers import EventId, PendingId
+from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.checks import require_count
+from kcode_session_history.domain.control import checkpoints, lifecycle
+from kcode_session_history.domain.control.aggregate import ControlEvent, Key
+from kcode_session_history.domain.control.records import SessionRecord
+from kcode_session_history.domain.errors import (
+    ConflictError,
+    InvalidInputError,
+    StorageError,
+    UnsupportedFormatError,
+)
+from kcode_session_history.domain.times import spell_exactly
+from kcode_session_history.infrastructure.files import frames, journal_lines
+from kcode_session_history.infrastructure.files.scratch import write_whole
+from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.journal_mapper import JournalMapper
+from kcode_session_history.maintenance.examining import (
+    Examination,
+    Location,
+    Progress,
+    examine,
+    reading,
+    resolve,
+)
+from kcode_session_history.maintenance.findings import FindingKind
+from kcode_session_history.wiring import is_url
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """What was done to one file, in words and in numbers."""
+
+    path: str
+    message: str
+    kept_records: int = 0
+    lost_records: int = 0
+    """An estimate: damage may hide where records begin."""
+    lost_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Salvaged:
+    """What was done to one session."""
+
+    session_id: str
+    repairs: list[Repair] = field(default_factory=list)
+    originals: list[str] = field(default_factory=list)
+    """The copies of the damaged files, and of the objects that were cut off."""
+
+
+def salvage(
+    location: Location,
+    id: str | None = None,
+    *,
+    effective_context_tokens: int = 128_000,
+    progress: Progress = lambda ids, _label: ids,
+) -> list[Salvaged]:
+    """Repair the session whose ID starts with `id`, or else every damaged one. Stop writers first.
+
+    A log or a journal is cut back to what comes before its damage, and a damaged object becomes an
+    empty one. If no lifecycle record is left, the session becomes active, with the given size.
+    A log that has no journal at all is only given one if `id` names it.
+    """
+    require_count(effective_context_tokens, "effective_context_tokens", 1)
+    with closing(_open_for_repair(location)) as store:
+        names = {name: name for name in sorted(store.session_ids())}
+        if id is not None:
+            completed = {
+                it.session_id: it.session_id for it in store.receipts.all() if it.session_id
+            }
+            chosen = resolve(id, completed | names)
+            if chosen in completed:
+                raise ConflictError(f"session {chosen} is complete; an archive cannot be salvaged")
+            names = {chosen: chosen}
+        done = []
+        for session_id in progress(list(names), "Sessions"):
+            with store.lock(session_id):
+                if store.receipts.find(Key("session", session_id)):
+                    continue
+                found = examine(store, session_id)
+                if _needs_repair(found, named=id is not None):
+                    done.append(_Salvage(store, found, effective_context_tokens).run())
+        return done
+
+
+def _open_for_repair(location: Location) -> FileStore:
+    if not isinstance(location, str | os.PathLike) or not is_url(location):
+        with reading(location) as store:
+            if isinstance(store, FileStore):
+                return FileStore.open(store.layout.root, disk=store.files.disk)
+    raise InvalidInputError(
+        "salvage repairs the files of a data directory; restore a database from its backup"
+    )
+
+
+def _needs_repair(found: Examination, *, named: bool) -> bool:
+    """Data that is only unknown, or out of reach, may be sound: it is never cut."""
+    findings = found.findings()
+    for finding in findings:
+        if finding.kind in (FindingKind.UNSUPPORTED, FindingKind.UNREADABLE):
+            if not named:
+                return False
+            unknown = finding.kind is FindingKind.UNSUPPORTED
+            error = UnsupportedFormatError if unknown else StorageError
+            raise error(f"{finding}; salvage leaves the session as it is")
+    wanted = {FindingKind.DAMAGED, FindingKind.ORPHAN} if named else {FindingKind.DAMAGED}
+    return any(finding.kind in wanted for finding in findings)
+
+
+class _Salvage:
+    """The repair of one session, under its lock."""
+
+    def __init__(self, store: FileStore, found: Examination, context_tokens: int) -> None:
+        self._store, self._files, self._layout = store, store.files, store.layout
+        self._found, self._id = found, found.id
+        self._context_tokens = context_tokens
+        self._result = Salvaged(found.id)
+
+    def run(self) -> Salvaged:
+        found, layout = self._found, self._layout
+        cut_off = self._cut_off_objects()
+        damaged = [it.path for it in (found.log, found.journal) if it.path and it.error]
+        if found.journal.found and not (found.control.exists or found.journal.error):
+            damaged.append(layout.journal(self._id))
+        bad_objects = [layout.object(self._id, event_id) for event_id in found.bad_objects]
+        self._keep([*damaged, *bad_objects, *cut_off])
+
+        self._store.feed.announce(self._id)
+        record = found.control.record if found.control.exists else self._later_record()
+        header = found.log.header or self._new_header(record)
+        for event_id in found.bad_objects:
+            self._blank_object(event_id)
+        if found.log.error:
+            self._cut_log(header)
+        for path in cut_off:
+            self._files.remove(path)
+            self._note(path, "set aside, because its event is lost")
+        if not found.control.exists:
+            self._begin_journal(record, header)
+        elif found.journal.error:
+            self._cut_journal()
+        return self._result
+
+    def _cut_off_objects(self) -> list[str]:
+        if not self._found.log.error:
+            return []
+        on_disk = self._layout.group(self._files.names(self._layout.sessions))[self._id].objects
+        kept = set(self._found.objects)
+        return [path for event_id, path in sorted(on_disk.items()) if event_id not in kept]
+
+    def _keep(self, paths: list[str]) -> None:
+        files, layout = self._files, self._layout
+        folders = (f"{layout.salvaged}/{self._id}-{number}" for number in count(1))
+        folder = next(folder for folder in folders if not files.exists(folder))
+        for path in filter(files.exists, paths):
+            if not self._result.originals:
+                files.make_directory(folder)
+            copy = f"{folder}/{os.path.basename(path)}"
+            with files.open(path) as fd:
+                write_whole(files, layout.sessions, copy, files.chunks(fd))
+            self._result.originals.append(copy)
+
+    def _blank_object(self, event_id: EventId) -> None:
+        name = f"lost-object-{event_id}"
+        with self._store.objects.stage(self._id, [], name, "application/octet-stream") as staged:
+            staged.place(event_id, name)
+        message = f"{PendingId.from_event(event_id)} is lost, and is now an empty object"
+        self._note(self._layout.object(self._id, event_id), message)
+
+    def _cut_log(self, header: LogHeader) -> None:
+        log, path = self._found.log, self._layout.log(self._id)
+        if log.header:
+            with self._files.locked(path) as fd:
+                self._files.cut(fd, path, log.end)
+        else:
+            write_whole(self._files, self._layout.sessions, path, [frames.encode_header(header)])
+        # Inside an event's text, the quotes would be escaped.
+        lost = log.data.count(b'{"role":', log.end)
+        kept, size = len(log.payloads), len(log.data) - log.end
+        message = f"kept {kept} event(s); lost about {lost} ({size} bytes from offset {log.end})"
+        self._note(
+            path, message if log.found else "it was missing, and is now empty", kept, lost, size
+        )
+
+    def _cut_journal(self) -> None:
+        journal, path = self._found.journal, self._layout.journal(self._id)
+        with self._files.open(path, os.O_RDWR) as fd:
+            self._files.cut(fd, path, journal.end)
+        self._note_journal(len(journal.payloads), self._found.control.record)
+
+    def _begin_journal(self, record: SessionRecord | None, header: LogHeader) -> None:
+        now, kept = datetime.now(UTC), int(record is not None)
+        if record is None:
+            kind = SessionKind.CONVERSATION
+            metadata = SessionMetadata(self._id, kind, header.created_at, self._context_tokens)
+            state = checkpoints.first_state(metadata, checkpoints.type_of(kind), {})
+            record = lifecycle.begin("start", metadata, state, now)
+        event = ControlEvent(self._id, 2, "salvaged", spell_exactly(now), record)
+        self._store.journals.replace([JournalMapper().to_stored_event(event)])
+        self._found.journal.end = 0
+        self._note_journal(kept, record)
+
+    def _note_journal(self, kept: int, record: SessionRecord) -> None:
+        journal = self._found.journal
+        lost, size = len(journal.data.splitlines()) - kept, len(journal.data) - journal.end
+        message = (
+            f"kept {kept} record(s); lost about {lost} ({size} bytes from offset {journal.end}); "
+            f"the session is now {record.phase}, at version {record.version}"
+        )
+        self._note(self._layout.journal(self._id), message, kept, lost, size)
+
+    def _later_record(self) -> SessionRecord | None:
+        """Find the last sound lifecycle record after the damage. Each holds the whole state."""
+        decode = JournalMapper().to_domain_event
+        for line in reversed(self._found.journal.data.splitlines(keepends=True)):
+            for payload in journal_lines.scan(line, 0, "").records:
+                with suppress(StorageError):
+                    record = decode(StoredEvent(self._id, 1, "", payload)).subject
+                    if isinstance(record, SessionRecord) and record.id == self._id:
+                        return record
+        return None
+
+    def _new_header(self, record: SessionRecord | None) -> LogHeader:
+        metadata = checkpoints.stored_metadata(record) if record else None
+        created_at = metadata.created_at if metadata else record and record.started_at
+        return LogHeader(self._id, created_at or spell_exactly(datetime.now(UTC)))
+
+    def _note(self, path: str, message: str, *numbers: int) -> None:
+        self._result.repairs.append(Repair(path, message, *numbers))
