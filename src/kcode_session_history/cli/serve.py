@@ -1,8 +1,8 @@
 """`serve`."""
 
 import signal
-import sys
 from contextlib import suppress
+from functools import partial
 
 import click
 
@@ -55,24 +55,26 @@ def serve(
     from kcode_session_history import SessionHistory
     from kcode_session_history.http import Listener, create_app
 
-    # uvicorn raises the signal again once it has stopped; this lets the store close first.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with Listener(host, port, loopback_only=token is None) as listener:
+        make_app = partial(
+            create_app,
+            token=token,
+            allowed_hosts=[listener.host, *allow_host],
+            allowed_origins=allow_origin,
+            effective_context_tokens=context_tokens,
+        )
         try:
             with working("Opening the store"):
                 history = open_history(data, write=not read_only)
         except NotFoundError:
             if read_only:
                 raise
+            make_app(SessionHistory.in_memory())  # a bad option must not leave a store behind
             history = SessionHistory.open(data)
             click.echo("There was no store at --data, so an empty one was made.", err=True)
         with history, suppress(KeyboardInterrupt):
-            app = create_app(
-                history,
-                token=token,
-                allowed_hosts=[listener.host, *allow_host],
-                allowed_origins=allow_origin,
-                effective_context_tokens=context_tokens,
-            )
+            app = make_app(history)
+            # uvicorn raises the signal again once it has stopped, and the store must still close.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
             click.echo(one_line(f"Serving on {listener.url} (Ctrl+C stops it)"))
             listener.run(app)

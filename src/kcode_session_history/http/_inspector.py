@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Response
 from kcode_session_history._reports import edges, gist, owner_name
 from kcode_session_history.application.reading import SessionView
 from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.chatend.events import (
     BoxChange,
@@ -91,26 +92,20 @@ def _log(view: SessionView) -> dict[str, Any]:
     if view.state is None or view.context is None:
         return {"events": events, "title": _title(view.events), "status": None}
     shown = {item.box_id: item.approximate_tokens for item in view.context.items if not item.marker}
-    boxes = [
-        (
-            box.id,
-            box.name,
-            owner_name(box.owner),
-            box.representation.kind if box.active else "retired",
-            box.stale and box.active,
-            shown.get(box.id, 0),
-            estimate_tokens(box.canonical.content.text),
-        )
-        for box in view.state.boxes.values()
-    ]
     return {
         "events": events,
         "title": _title(view.events),
         "status": asdict(view.context.status),
-        "boxes": boxes,
+        "boxes": [_box(box, shown.get(box.id, 0)) for box in view.state.boxes.values()],
         "sizes": list(_sizes(view.state)),
         "openCalls": [call.tool_name for call in view.state.unfinished_tools()],
     }
+
+
+def _box(box: BoxState, tokens: int) -> tuple[object, ...]:
+    state = box.representation.kind if box.active else "retired"
+    hidden = 0 if state == "hydrated" else estimate_tokens(box.canonical.content.text)
+    return box.id, box.name, owner_name(box.owner), state, box.stale and box.active, tokens, hidden
 
 
 def _title(events: Sequence[Event]) -> str | None:

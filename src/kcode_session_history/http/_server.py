@@ -1,6 +1,9 @@
 """Runs an application on uvicorn, from a socket that is bound first."""
 
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Thread
 from typing import Self
 
 import uvicorn
@@ -36,27 +39,32 @@ class Listener:
             raise ConflictError(f"cannot listen on {host} port {port}: {error.strerror}") from None
         self.host = f"[{host}]" if ":" in host else host
         self.url = f"http://{self.host}:{self._socket.getsockname()[1]}"
-        self._server: uvicorn.Server | None = None
 
     def run(self, app: ASGIApp) -> None:
-        """Serve until a signal comes, or until `stop`."""
-        config = uvicorn.Config(
-            app,
-            ws="none",
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-        )
-        self._server = uvicorn.Server(config)
-        self._server.run([self._socket])
+        """Serve until the process is interrupted."""
+        _server(app).run([self._socket])
 
-    def stop(self) -> None:
-        """Make `run` return, from another thread."""
-        if self._server:
-            self._server.should_exit = True
+    @contextmanager
+    def running(self, app: ASGIApp) -> Iterator[None]:
+        """Serve from another thread for as long as a block lasts."""
+        server = _server(app)
+        thread = Thread(target=server.run, args=([self._socket],), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            thread.join()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()
+
+
+def _server(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app, ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS
+    )
+    return uvicorn.Server(config)

@@ -78,10 +78,10 @@ class SessionView {
       this.plot.mark(at);
       this.events.reveal(at - 1);
     });
-    this.boxes = new Rows("boxes", ["Box", "Name", "Owner", "State", "Shown", "Full"], (box) => {
-      const [id, name, owner, state, stale, shown, full] = box;
+    this.boxes = new Rows("boxes", ["Box", "Name", "Owner", "State", "Tokens", "Hidden"], (box) => {
+      const [id, name, owner, state, stale, shown, hidden] = box;
       const badge = html("span", `badge ${stale ? "stale" : state}`, stale ? `${state}, stale` : state);
-      return this.row(id, "", [name, owner, badge, number(shown), number(full)]);
+      return this.row(id, "", [name, owner, badge, number(shown), hidden && number(hidden)]);
     });
     this.events = new Rows("events", ["Event", "Type", "About"], ([, type, gist], index) =>
       this.row(index + 1, index + 1 === this.timeline.at ? "current" : "", [type, gist]),

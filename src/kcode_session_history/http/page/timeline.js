@@ -36,7 +36,7 @@ class Timeline {
     byId("slider").value = byId("at").value = this.at;
     this.onMove(this.at);
     if (this.log.status) this.load().catch(report);
-    else byId("event").textContent = "Without chatendMetadata, this log cannot be replayed.";
+    else byId("event").textContent = "It cannot be replayed: its metadata or its archive is not here.";
   }
 
   /** Fetches one input at a time, and skips the places that the slider has already left. */
@@ -72,7 +72,7 @@ class Timeline {
     const index = items.findIndex(([id, marker]) => id === boxId && !marker);
     const touched = this.blocks[Math.floor(index / ITEMS_A_BLOCK)]?.node.children[index % ITEMS_A_BLOCK];
     touched?.classList.add("touched");
-    (touched ?? pane.lastChild).scrollIntoView({ block: "nearest" });
+    scrollWithin(pane, touched ?? pane.lastChild);
     pane.dataset.at = this.shown = at;
     byId("save").disabled = false;
   }
@@ -98,6 +98,14 @@ class Timeline {
     fill(html("a"), { href: url, download: `${this.id}-at-${this.shown}.txt` }, []).click();
     URL.revokeObjectURL(url);
   }
+}
+
+/** Brings a node into view without moving the page, and the slider with it, under the pointer. */
+function scrollWithin(pane, node) {
+  const outer = [pane.closest("main"), document.scrollingElement];
+  const places = outer.map((scroller) => scroller.scrollTop);
+  node.scrollIntoView({ block: "nearest" });
+  outer.forEach((scroller, index) => (scroller.scrollTop = places[index]));
 }
 
 function itemNode([, marker, text]) {

@@ -1,0 +1,90 @@
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from kcode_session_history import InvalidInputError
+from kcode_session_history.http import Listener
+from tests.web.scenes import ROUTES, chat, snapshot
+
+START = {"idempotency_id": "a", "started_at": "2027-01-02T03:04:05Z", "session_type": "telegram"}
+
+
+@pytest.fixture
+def start(data):
+    """Runs `serve` in a process of its own, and gives that and its URL."""
+    processes = []
+
+    def start(*arguments, **variables):
+        command = [sys.executable, "-m", "kcode_session_history", "serve", "--port", "0"]
+        process = subprocess.Popen(
+            [*command, "--data", data, *arguments],
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        processes.append(process)
+        return process, re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def test_serve_makes_a_store_guards_it_and_stops_cleanly(start):
+    process, url = start("--context-tokens", "5000")
+    with httpx.Client(base_url=url) as client:
+        for foreign in ({"Host": "other.example"}, {"Origin": "https://other.example"}):
+            assert client.post(f"{ROUTES}/start", json=START, headers=foreign).status_code == 403
+        started = client.post(f"{ROUTES}/start", json=START)
+    assert started.status_code == 201
+    assert started.json()["state"]["chatendMetadata"]["effectiveContextTokens"] == 5000
+    process.terminate()
+    assert process.wait(30) == 0
+    assert process.stderr.read() == "There was no store at --data, so an empty one was made.\n"
+
+
+def test_serve_can_be_read_only_and_under_a_token(start, history, data):
+    session, before = chat(history, "When?"), snapshot(data)
+    process, url = start("--read-only", SESSION_HISTORY_TOKEN="sesame")
+    with httpx.Client(base_url=url) as client:
+        assert client.get(f"{ROUTES}/{session.id}").status_code == 401
+        client.headers["Authorization"] = "Bearer sesame"
+        assert client.get(f"{ROUTES}/{session.id}").status_code == 200
+        assert client.post(f"{ROUTES}/{session.id}/stop").status_code == 409
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(30), process.stderr.read()) == (0, "")
+    assert snapshot(data) == before
+
+
+def test_any_address_but_loopback_needs_a_token(data, refused, monkeypatch):
+    monkeypatch.setattr(socket, "socket", None)  # so that this test can open nothing
+    assert "needs a bearer token" in refused("serve", "--data", data, "--host", "0.0.0.0")
+    with pytest.raises(InvalidInputError, match="needs a bearer token"):
+        Listener("::", 0)
+    assert not data.exists()
+
+
+def test_a_server_that_cannot_start_makes_no_store(data, refused):
+    with Listener("127.0.0.1", 0) as taken:
+        port = taken.url.rpartition(":")[2]
+        assert "already in use" in refused("serve", "--data", data, "--port", port)
+    serve = ("serve", "--data", data, "--port", 0)
+    assert "no session history" in refused(*serve, "--read-only")
+    assert "token" in refused(*serve, "--token", "")
+    assert "must look like" in refused(*serve, "--allow-origin", "app.example")
+    assert not data.exists()
+
+
+def test_serve_without_its_extra_says_so(data, refused, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("kcode_session_history.http")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "fastapi", None)
+    assert "with its 'http' extra" in refused("serve", "--data", data, "--port", 0)
