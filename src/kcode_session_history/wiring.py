@@ -22,6 +22,8 @@ from kcode_session_history.infrastructure.memory.store import MemoryStore
 DEFAULT_CACHE_BYTES = 128 * 1024 * 1024
 
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]*)://")
+# A URL that `pathlib` has taken a slash from, or libpq's keywords: neither may become a folder.
+_MEANT_FOR_POSTGRES = re.compile(r"(^|/)postgres(ql)?:/|(^|\s)(dbname|password)=")
 
 
 class Settings(TypedDict, total=False):
@@ -62,16 +64,42 @@ def require_path(location: object) -> str:
     """Take a path that the operating system can be given."""
     path = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(path, str) or not path or "\0" in path:
-        raise InvalidInputError(f"a path must be text without NUL, and not empty: {location!r:.80}")
+        # It is not quoted, because it may be a URL with a password.
+        kind = type(location).__name__
+        raise InvalidInputError(f"a path must be text without NUL, and not empty; got a {kind}")
     return path
+
+
+def is_url(location: str | os.PathLike[str]) -> bool:
+    """Tell whether a location is a URL. Never show one: it may hold a password."""
+    return _URL.match(require_path(location)) is not None
 
 
 def open_store(location: str | os.PathLike[str], *, read_only: bool = False) -> Store:
     """Open the store that a path or a URL names."""
     path = require_path(location)
     if url := _URL.match(path):
-        raise InvalidInputError(f"there is no store for the URL scheme {url[1]!r}")
+        if url[1].lower() not in ("postgresql", "postgres"):
+            raise InvalidInputError(
+                f"there is no store for the URL scheme {url[1]!r}; give a path or postgresql://"
+            )
+        return _open_postgres(path, read_only=read_only)
+    if _MEANT_FOR_POSTGRES.search(path):
+        raise InvalidInputError(
+            "give a PostgreSQL location as a str that starts with postgresql://"
+        )
     return FileStore.open(path, read_only=read_only)
+
+
+def _open_postgres(url: str, *, read_only: bool) -> Store:
+    try:
+        from kcode_session_history.infrastructure.postgres.store import PostgresStore
+    except ImportError as error:
+        raise InvalidInputError(
+            "a postgresql:// URL needs the postgres extra: "
+            f"pip install 'kcode-session-history[postgres]' ({error})"
+        ) from error
+    return PostgresStore(url, read_only=read_only)
 
 
 class SessionHistory(History):
@@ -97,9 +125,10 @@ class SessionHistory(History):
         read_only: bool = False,
         **settings: Unpack[Settings],
     ) -> Self:
-        """Open a data directory, making it if need be, and recover from any crash.
+        """Open a data directory or a `postgresql://` URL, making the store if need be.
 
-        With `read_only`, no byte changes, and a store that does not exist is a `NotFoundError`.
+        It recovers from any crash. With `read_only`, no byte changes, and a store that does not
+        exist is a `NotFoundError`.
         """
         return cls(open_store(location, read_only=read_only), **settings)
 

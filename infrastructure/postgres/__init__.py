@@ -1,0 +1,1 @@
+"""The PostgreSQL store. Importing its modules needs the `postgres` extra."""

@@ -1,0 +1,113 @@
+"""The tables. Callers' text is kept as UTF-8 in `bytea`, because `text` cannot hold NUL."""
+
+from kcode_session_history.domain.errors import NotFoundError, UnsupportedFormatError
+from kcode_session_history.infrastructure.postgres.database import Database
+
+FORMAT_VERSION = 1
+
+_TABLES = """
+    CREATE TABLE {schema}.session_history_format (version integer NOT NULL);
+
+    CREATE TABLE {schema}.logs (
+        session_id text COLLATE "C" PRIMARY KEY,
+        created_at bytea NOT NULL,
+        length bigint NOT NULL DEFAULT 0,
+        size bigint NOT NULL DEFAULT 0,
+        sealed boolean NOT NULL DEFAULT false
+    ) WITH (fillfactor = 70);
+    CREATE TABLE {schema}.log_events (
+        originator_id text COLLATE "C",
+        originator_version bigint,
+        topic text NOT NULL,
+        state bytea NOT NULL,
+        checksum bytea NOT NULL,
+        PRIMARY KEY (originator_id, originator_version)
+    );
+    CREATE TABLE {schema}.control_events (LIKE {schema}.log_events INCLUDING ALL);
+
+    CREATE TABLE {schema}.chunks (
+        blob uuid,
+        number integer,
+        data bytea NOT NULL,
+        PRIMARY KEY (blob, number)
+    );
+    CREATE TABLE {schema}.objects (
+        session_id text COLLATE "C",
+        event_id bigint,
+        file_name bytea NOT NULL,
+        media_type bytea NOT NULL,
+        blob uuid NOT NULL,
+        size bigint NOT NULL,
+        checksum bytea NOT NULL,
+        PRIMARY KEY (session_id, event_id)
+    );
+    CREATE TABLE {schema}.archive (
+        archive_id text COLLATE "C",
+        copy bigint GENERATED ALWAYS AS IDENTITY,
+        blob uuid NOT NULL,
+        PRIMARY KEY (archive_id, copy)
+    );
+
+    CREATE TABLE {schema}.catalog (
+        session_id text COLLATE "C" PRIMARY KEY,
+        phase text NOT NULL,
+        age bigint NOT NULL,
+        due bigint,
+        compactable boolean NOT NULL,
+        record bytea NOT NULL,
+        command_head bytea,
+        stop_head bytea
+    ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
+    CREATE INDEX ON {schema}.catalog (age, session_id);
+    CREATE INDEX ON {schema}.catalog (phase, age, session_id);
+    CREATE INDEX ON {schema}.catalog (due) WHERE due IS NOT NULL;
+    CREATE INDEX ON {schema}.catalog ((-age), session_id, due) WHERE due IS NOT NULL;
+    CREATE INDEX ON {schema}.catalog (age) WHERE compactable;
+    CREATE INDEX ON {schema}.catalog (session_id) WHERE command_head IS NOT NULL;
+    CREATE INDEX ON {schema}.catalog (session_id) WHERE stop_head IS NOT NULL;
+    CREATE TABLE {schema}.catalog_keys (
+        key bytea PRIMARY KEY,
+        session_id text COLLATE "C" NOT NULL
+    );
+    CREATE INDEX ON {schema}.catalog_keys (session_id);
+
+    CREATE TABLE {schema}.receipts (
+        number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        age bigint NOT NULL,
+        archive_id bytea NOT NULL,
+        receipt bytea NOT NULL
+    );
+    -- A caller's archive ID can be longer than an index entry.
+    CREATE INDEX ON {schema}.receipts (age, substr(archive_id, 1, 255));
+    CREATE TABLE {schema}.receipt_keys (key bytea PRIMARY KEY, number bigint NOT NULL);
+"""
+
+_HAS_SCHEMA = "SELECT true FROM pg_namespace WHERE nspname = $1"
+# A query, because `to_regclass` can answer from a cache that is older than our lock.
+_HAS_STORE = """
+    SELECT true FROM pg_tables WHERE schemaname = $1 AND tablename = 'session_history_format'
+"""
+
+
+def prepare(database: Database, *, create: bool) -> None:
+    """Check the store's format, after making its tables if they are missing."""
+    if not database.value(_HAS_STORE, database.schema):
+        if not create:
+            raise NotFoundError(f"there is no session history in the schema {database.schema}")
+        _create(database)
+    version = database.value("SELECT version FROM {schema}.session_history_format")
+    if version != FORMAT_VERSION:
+        raise UnsupportedFormatError(
+            f"the schema {database.schema} has the format {version}, not {FORMAT_VERSION}"
+        )
+
+
+def _create(database: Database) -> None:
+    with database.atomic(database.lock_key("named", "schema")):
+        if database.value(_HAS_STORE, database.schema):
+            return
+        # IF NOT EXISTS would need the right to create schemas, even where there is one already.
+        if not database.value(_HAS_SCHEMA, database.schema):
+            database.script("CREATE SCHEMA {schema}")
+        database.script(_TABLES)
+        database.run("INSERT INTO {schema}.session_history_format VALUES ($1)", FORMAT_VERSION)
