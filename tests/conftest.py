@@ -1,13 +1,14 @@
 """Fixtures that run a test on every store."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from kcode_session_history import SessionHistory
 from kcode_session_history.infrastructure.memory.store import MemoryStore
+from tests.postgres.cluster import NoPostgresError, scratch_schema, server_url
 
 _RELAXED = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("quick", derandomize=True, max_examples=50, **_RELAXED)
@@ -15,16 +16,41 @@ settings.register_profile("soak", derandomize=False, max_examples=2000, **_RELAX
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-@pytest.fixture(params=["files", "memory"])
+@contextmanager
+def needing_postgres():
+    """Skips where there is no server, unless REQUIRE_POSTGRES is set."""
+    try:
+        yield
+    except NoPostgresError as error:
+        (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(str(error))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """The URL of a server. Each pytest process starts its own, when a test first needs it."""
+    with needing_postgres(), server_url(fsync=False) as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """The URL of a store that does not exist yet."""
+    with scratch_schema(postgres_server) as url:
+        yield url
+
+
+@pytest.fixture(params=["files", "memory", "postgres"])
 def open_history(request, tmp_path):
     """Opens one store again and again, as separate processes would. Takes `open`'s keywords."""
-    memory = MemoryStore()
+    memory, location = MemoryStore(), tmp_path / "data"
+    if request.param == "postgres":
+        location = request.getfixturevalue("postgres_url")
 
     def connect(*, read_only=False, **options):
         if request.param == "memory":
             history = SessionHistory(memory.connect(read_only=read_only), **options)
         else:
-            history = SessionHistory.open(tmp_path / "data", read_only=read_only, **options)
+            history = SessionHistory.open(location, read_only=read_only, **options)
         return stack.enter_context(history)
 
     with ExitStack() as stack:
