@@ -23,7 +23,9 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,255}")
 def describe(error: ValidationError) -> str:
     """Name the first bad field, without quoting its value."""
     first = error.errors(include_url=False, include_input=False)[0]
-    place = ".".join(map(str, (error.title.partition("[")[0], *first["loc"])))
+    # A union's title is pydantic's own word for it, followed by a list of its members.
+    subject = "kind" if error.title.startswith("tagged-union") else error.title.partition("[")[0]
+    place = ".".join(map(str, (subject, *first["loc"])))
     return f"{place}: {first['msg'].removeprefix('Value error, ')}"
 
 

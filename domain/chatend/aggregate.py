@@ -56,12 +56,12 @@ class Aggregate:
     def render(self, now: str) -> str:
         """Give the model input."""
         with self.lock:
-            return self._projector.render(self._footer(now).text)
+            return self._projector.render(self.footer(now).text)
 
     def status(self, now: str) -> SessionStatus:
         """Give the sizes and the usage, without building the text."""
         with self.lock:
-            current, body, usage = self._footer(now), self._projector, self._count_usage()
+            current, body, usage = self.footer(now), self._projector, self._count_usage()
             limit = self.active_limit()
             hydrated = footer(self.ledger, body.size + body.hidden_size, "", now, limit)
             return SessionStatus(
@@ -80,7 +80,7 @@ class Aggregate:
     def projection(self, now: str) -> ContextProjection:
         """Give the model input in parts."""
         with self.lock:
-            current = self._footer(now)
+            current = self.footer(now)
             return ContextProjection(
                 items=FrozenList(self._projector.items()),
                 stale_boxes=FrozenList(sorted(self.ledger.stale)),
@@ -90,6 +90,14 @@ class Aggregate:
                 context_bytes=current.context_bytes,
                 status=self.status(now),
             )
+
+    def footer(self, now: str, growth: int = 0) -> Footer:
+        """Give the footer and the estimate, as they would be with `growth` more bytes of body."""
+        with self.lock:
+            body = self._projector
+            body.catch_up()
+            size = body.size + growth
+            return footer(self.ledger, size, body.stale_text, now, self.active_limit())
 
     def branch(self, events: list[Event]) -> "Aggregate":
         """Give the state that more events would lead to. Hold `lock` for as long as it is used."""
@@ -104,8 +112,3 @@ class Aggregate:
     def _count_usage(self) -> UsageTotals:
         self._usage.add(self.ledger.receipts[self._usage.calls :], self.pricing)
         return self._usage
-
-    def _footer(self, now: str) -> Footer:
-        body = self._projector
-        body.catch_up()
-        return footer(self.ledger, body.size, body.stale_text, now, self.active_limit())

@@ -1,6 +1,5 @@
 """The model input as values, and the wording of each of its parts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -11,6 +10,7 @@ from kcode_session_history.domain.chatend.boxes import Summarized
 from kcode_session_history.domain.chatend.evolve import Box, Ledger
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.tokens import byte_length, calibrated_tokens
+from kcode_session_history.domain.values import Items
 
 MARKER = "[box updated]"
 SEPARATOR = "\n\n"
@@ -56,8 +56,8 @@ class SessionStatus:
 class ContextProjection:
     """The exact model input, in parts. The sizes cover all of it, the footer too."""
 
-    items: Sequence[ProjectionItem]
-    stale_boxes: Sequence[BoxId]
+    items: Items[ProjectionItem]
+    stale_boxes: Items[BoxId]
     footer: str
     estimated_tokens: int
     raw_estimated_tokens: int

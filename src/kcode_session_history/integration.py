@@ -147,5 +147,6 @@ def _checked(path: str | os.PathLike[str], given: SessionMetadata) -> SessionMet
 
 
 def _open(backend: Backend, metadata: SessionMetadata) -> Session:
+    backend.store.logs.reopen(metadata.session_id)
     logs = LogCache(backend, capacity=0)
     return Session(logs.take(metadata), logs.give_back)
