@@ -209,7 +209,7 @@ def test_an_archive_has_the_log_the_boxes_and_the_exact_context(memory, chat):
     assert archive["boxes"] == state.to_dict()["boxes"]
     assert archive["chatendText"] == state.render()
     assert "[current time: 2020-01-01T00:00:00Z]" in archive["context"]["footer"]
-    assert archive["context"]["items"][0]["approximateTokens"] == 12
+    assert archive["context"]["items"][0]["approximateTokens"] == 15
     assert archive["context"]["status"]["contextLimitTokens"] == 140_000
 
 
