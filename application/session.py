@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from threading import RLock
-from typing import Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from kcode_session_history.application.archives import archive_chunks
 from kcode_session_history.application.open_log import OpenLog
@@ -20,7 +20,22 @@ from kcode_session_history.domain.chatend.state import Chatend, detach
 from kcode_session_history.domain.chatend.tool_slots import ToolSlotInput, apply_tool_slots
 from kcode_session_history.domain.chatend.views import DictView
 from kcode_session_history.domain.checks import coerce, require_count, require_text
-from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.domain.errors import CapacityExceededError, ConflictError
+from kcode_session_history.domain.messages.decide import (
+    add_messages,
+    pop_messages,
+    require_messages,
+)
+from kcode_session_history.domain.messages.fitting import (
+    FitResult,
+    Fitting,
+    Summaries,
+    Summarizer,
+    pin,
+)
+from kcode_session_history.domain.messages.formats import MessageFormat
+from kcode_session_history.domain.messages.gauges import IMAGE_TOKENS
+from kcode_session_history.domain.messages.usage import add_receipt, read_usage
 
 T = TypeVar("T")
 Time: TypeAlias = str | datetime | None
@@ -116,6 +131,80 @@ class Session:
         return self._commit(
             lambda draft: apply_tool_slots(draft, tool_instance, slots, layout_slots), recorded_at
         )
+
+    def add_messages(
+        self,
+        messages: Iterable[object],
+        *,
+        format: MessageFormat | str,
+        strict: bool = True,
+        pinned: bool = False,
+        recorded_at: Time = None,
+    ) -> list[BoxId]:
+        """Add a box for each of a provider's messages, and track their tool calls.
+
+        Without `strict`, any JSON is stored, and calls are tracked only where they match.
+        """
+        items = require_messages(messages)
+        return self._commit(
+            lambda draft: add_messages(draft, items, format, strict=strict, pinned=pinned),
+            recorded_at,
+        )
+
+    def pop_messages(self, count: int | None = 1, *, recorded_at: Time = None) -> list[Any]:
+        """Retire the newest messages, or with `None` all of them, and give them, oldest first."""
+        aggregate = self._log.aggregate
+        return self._commit(lambda draft: pop_messages(draft, aggregate, count), recorded_at)
+
+    def record_usage(
+        self,
+        usage: object,
+        *,
+        model: str | None = None,
+        format: MessageFormat | None = None,
+        sent_at: EventId | None = None,
+        recorded_at: Time = None,
+    ) -> EventId:
+        """Record OpenAI's or Anthropic's usage object as a receipt, before or after its reply.
+
+        `sent_at` is the last event that the request held. Give it if more than the reply followed.
+        """
+        aggregate, now = self._log.aggregate, self._log.backend.clock_text()
+        counts = read_usage(usage, model, aggregate.pricing)
+        return self._commit(
+            lambda draft: add_receipt(draft, aggregate, counts, now, format, sent_at), recorded_at
+        )
+
+    def fit(
+        self,
+        limit: int | None = None,
+        *,
+        format: MessageFormat | None = None,
+        summarize: Summarizer | None = None,
+        image_tokens: int = IMAGE_TOKENS,
+        recorded_at: Time = None,
+    ) -> FitResult:
+        """Shorten boxes until the text, or the messages in a format, are under a limit in tokens.
+
+        If nothing fits, no box changes: it records and raises a `CapacityExceededError`.
+        """
+        with self._using() as log:
+            fitting = Fitting(log.aggregate, log.backend.clock_text(), limit, format, image_tokens)
+        summaries: Summaries = {}
+        if summarize is not None:
+            self._commit(lambda _: None, "")  # a handle that cannot write pays for no summary
+            summaries = fitting.gather_summaries(summarize)
+        result = self._commit(lambda draft: fitting.decide(draft, summaries), recorded_at)
+        if result.tokens_after > result.limit:
+            raise CapacityExceededError(
+                f"the context needs at least {result.tokens_after} tokens, "
+                f"and the limit is {result.limit}"
+            )
+        return result
+
+    def pin_box(self, box_id: BoxId, pinned: bool = True, *, recorded_at: Time = None) -> EventId:
+        """Keep `fit` from shortening a box, or with `False` let it again."""
+        return self._commit(lambda draft: pin(draft, box_id, pinned), recorded_at)
 
     def record(self, kind: EventKind, *, recorded_at: Time = None) -> EventId:
         """Append one event of any kind."""
@@ -228,6 +317,11 @@ class Session:
             raise ConflictError(f"this handle of session {self.id} is closed")
         self._log.backend.require_open()
         return self._log
+
+
+def commit(session: Session, decide: Callable[[Draft], T]) -> T:
+    """Store a decision of an adapter's own as one batch. It may be made more than once."""
+    return session._commit(decide, None)
 
 
 def _repeatable(given: T) -> T:

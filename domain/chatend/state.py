@@ -34,6 +34,9 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
+from kcode_session_history.domain.messages import export
+from kcode_session_history.domain.messages.formats import MessageFormat, require_format
+from kcode_session_history.domain.messages.transcript import transcript_of
 
 
 class Chatend:
@@ -123,6 +126,12 @@ class Chatend:
         """The ingress limit for the two ingress kinds, and the live limit for all others."""
         return self._aggregate().active_limit()
 
+    @property
+    def message_format(self) -> MessageFormat | None:
+        """The format of the newest active message, or `None`."""
+        with transcript_of(self._aggregate()) as transcript:
+            return transcript.newest_format()
+
     def event(self, event_id: EventId) -> Event | None:
         """Get an event, or `None`."""
         events = self._ledger.events
@@ -153,6 +162,25 @@ class Chatend:
     def status(self) -> SessionStatus:
         """Give the sizes, usage and cost. Its time does not grow with the session."""
         return self._aggregate().status(self._now())
+
+    def messages(self, format: MessageFormat) -> list[Any]:
+        """Give the context as a provider's messages. A call is only there with its result."""
+        with transcript_of(self._aggregate()) as transcript:
+            return export.Export(transcript, require_format(format)).messages()
+
+    def request(self, format: MessageFormat) -> dict[str, Any]:
+        """Give `messages` as keywords for the provider's SDK, with Anthropic's `system` apart."""
+        return export.request(self.messages(format), format)
+
+    def stored_messages(self, last: int | None = None) -> list[Any]:
+        """Give the active messages, or the last few, as shown: none converted, none left out."""
+        with transcript_of(self._aggregate()) as transcript:
+            return transcript.items(None if last is None else require_count(last, "last"))
+
+    def stored_message_ids(self, last: int | None = None) -> list[BoxId]:
+        """List the box of each of `stored_messages`."""
+        with transcript_of(self._aggregate()) as transcript:
+            return transcript.box_ids(None if last is None else require_count(last, "last"))
 
     def projection_with_new_boxes(
         self,

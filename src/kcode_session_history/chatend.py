@@ -69,6 +69,8 @@ from kcode_session_history.domain.chatend.projection import (
 from kcode_session_history.domain.chatend.state import Chatend
 from kcode_session_history.domain.chatend.tokens import ESTIMATED_BYTES_PER_TOKEN, estimate_tokens
 from kcode_session_history.domain.chatend.tool_slots import ToolSlot, ToolSlotInput, ToolState
+from kcode_session_history.domain.messages.fitting import FitResult, Summarizer
+from kcode_session_history.domain.messages.formats import MessageFormat
 
 __all__ = [
     "ESTIMATED_BYTES_PER_TOKEN",
@@ -95,6 +97,7 @@ __all__ = [
     "Event",
     "EventId",
     "EventKind",
+    "FitResult",
     "HistoryEventInspected",
     "HistoryEventReleased",
     "HistoryIngressStarted",
@@ -102,6 +105,7 @@ __all__ = [
     "InferenceSubmitted",
     "KwebCommitted",
     "KwebPlanChanged",
+    "MessageFormat",
     "Note",
     "ObjectLocation",
     "ObjectMetadata",
@@ -124,6 +128,7 @@ __all__ = [
     "SessionStatus",
     "SourceTerminated",
     "Summarized",
+    "Summarizer",
     "ToolCompleted",
     "ToolInvoked",
     "ToolLayoutChanged",

@@ -1,0 +1,1 @@
+"""Providers' messages as boxes: storing, converting, measuring and fitting them."""

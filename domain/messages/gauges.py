@@ -1,0 +1,121 @@
+"""Measures what is sent: the rendered text, or the messages in a format."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.boxes import Dehydrated, Summarized
+from kcode_session_history.domain.chatend.evolve import Box
+from kcode_session_history.domain.chatend.identifiers import BoxId
+from kcode_session_history.domain.chatend.projection import MARKER, SEPARATOR, item_text, shown_body
+from kcode_session_history.domain.chatend.tokens import (
+    ESTIMATED_BYTES_PER_TOKEN,
+    byte_length,
+    raw_tokens,
+)
+from kcode_session_history.domain.messages.export import Export, rendition
+from kcode_session_history.domain.messages.transcript import Entry, transcript_of
+
+IMAGE_TOKENS = 1600
+"""What an image, a file or a sound is taken to cost, unless the caller knows better."""
+
+_HIDDEN = Dehydrated(0)
+_BRACKET = 1  # each message is counted with the comma, or the closing bracket, after it
+
+
+class Gauge(Protocol):
+    """The size of a context, and what each box adds to it. Make one under the aggregate's lock."""
+
+    partners: dict[BoxId, BoxId]
+    """The boxes that can only be shortened together."""
+
+    def tokens(self, saved: int = 0) -> int:
+        """Estimate the context, were it `saved` bytes smaller."""
+
+    def sizes(self) -> dict[BoxId, int]:
+        """Give the bytes of each box that is sent."""
+
+    def short_size(self, box: Box, summary: str | None) -> int:
+        """Give a box's bytes with a summary, or else dehydrated."""
+
+
+class TextGauge:
+    """Measures the rendered text."""
+
+    def __init__(self, aggregate: Aggregate, now: str) -> None:
+        self.partners: dict[BoxId, BoxId] = {}
+        self._aggregate, self._now = aggregate, now
+
+    def tokens(self, saved: int = 0) -> int:
+        """Estimate the text, were it `saved` bytes shorter."""
+        return self._aggregate.footer(self._now, -saved).estimated_tokens
+
+    def sizes(self) -> dict[BoxId, int]:
+        """Give the bytes of each active box."""
+        boxes = self._aggregate.ledger.boxes.values()
+        return {box.id: byte_length(item_text(box)) for box in boxes if box.phase != "retired"}
+
+    def short_size(self, box: Box, summary: str | None) -> int:
+        """Give a shortened box's bytes, with those of the marker that it leaves behind."""
+        return byte_length(item_text(_shortened(box, summary))) + len(MARKER + SEPARATOR)
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """The bytes of some messages as JSON, and the media in them, whose bytes are left out."""
+
+    size: int
+    media: int
+
+    @classmethod
+    def of(cls, export: Export) -> "Weight":
+        """Weigh all that is sent."""
+        renditions = [rendition(entry, export.format) for entry in export.entries()]
+        return cls(_BRACKET + sum(r.size for r in renditions), sum(r.media for r in renditions))
+
+
+class MessageGauge:
+    """Measures the messages in a format."""
+
+    def __init__(self, aggregate: Aggregate, format: str, image_tokens: int) -> None:
+        with transcript_of(aggregate) as transcript:
+            export = Export(transcript, format)
+            self._entries = transcript.entries.copy()
+        self.partners = export.partners
+        self._format = format
+        self._image_size = image_tokens * ESTIMATED_BYTES_PER_TOKEN
+        self._sizes: dict[BoxId, int] = {0: 0}
+        for entry in export.entries():
+            self._sizes[entry.box_id] = self._size(entry) + (0 if entry.box_id else self._sizes[0])
+        self._total = _BRACKET + sum(self._sizes.values())
+        del self._sizes[0]
+        self._counted = 0
+        # The provider's last count holds what no message does, such as the tools' definitions.
+        anchor = aggregate.ledger.anchor
+        match anchor and anchor.provider_data:
+            case {"sent": {"format": sent_as, "bytes": int(size), "media": int(media)}} if (
+                anchor and sent_as == format
+            ):
+                self._counted = anchor.input_tokens or 0
+                self._total -= size + media * self._image_size
+
+    def tokens(self, saved: int = 0) -> int:
+        """Estimate the messages, were they `saved` bytes smaller."""
+        return max(0, self._counted + raw_tokens(self._total - saved))
+
+    def sizes(self) -> dict[BoxId, int]:
+        """Give the bytes of each box that is sent."""
+        return self._sizes
+
+    def short_size(self, box: Box, summary: str | None) -> int:
+        """Give a shortened box's bytes."""
+        return self._size(self._entries[box.id].shortened(shown_body(_shortened(box, summary))))
+
+    def _size(self, entry: Entry) -> int:
+        sent = rendition(entry, self._format)
+        return sent.size + sent.media * self._image_size
+
+
+def _shortened(box: Box, summary: str | None) -> Box:
+    compact = _HIDDEN if summary is None else Summarized(0, summary)
+    return Box(box.id, box.name, box.owner, box.created_time, box.content, 0, [], "", compact)

@@ -1,0 +1,98 @@
+"""`import` and `export`: conversations as files of a provider's messages."""
+
+import json
+from typing import IO, Any
+
+import click
+
+from kcode_session_history.cli._common import (
+    data_option,
+    echo_json,
+    json_option,
+    main,
+    open_history,
+    resolve_id,
+    working,
+)
+from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+
+_FORMATS = click.Choice(["openai-chat", "openai-responses", "anthropic"])
+
+
+@main.command("import")
+@click.argument("file", type=click.File("rb"))
+@data_option
+@click.option("--format", type=_FORMATS, help="By default it is told from the messages.")
+@click.option(
+    "--context-tokens",
+    type=click.IntRange(1, 2**64 - 1),
+    default=128_000,
+    show_default=True,
+    metavar="N",
+    help="The size of the model's context.",
+)
+@json_option
+def import_(
+    file: IO[bytes], data: str, format: str | None, context_tokens: int, as_json: bool
+) -> None:
+    """Make a session from a JSON or JSON Lines conversation, and print its ID.
+
+    The store is made if it does not exist. For standard input, FILE is -.
+    """
+    from kcode_session_history import SessionHistory
+    from kcode_session_history.application.session import commit
+    from kcode_session_history.domain.messages.documents import read_document
+
+    def fill(history: SessionHistory) -> str:
+        with history, history.create_session(effective_context_tokens=context_tokens) as session:
+            commit(session, document.add_to)
+            return session.id
+
+    with working("Importing"):
+        try:
+            document = read_document(file.read(), format)
+            fill(SessionHistory.in_memory())  # a rehearsal, so that a bad file leaves nothing
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{getattr(file, 'name', '-')}: {error}") from None
+        session_id = fill(SessionHistory.open(data))
+    if as_json:
+        echo_json({"id": session_id, "format": document.format, "messages": len(document)})
+    else:
+        click.echo(session_id)
+
+
+@main.command()
+@click.argument("id")
+@data_option
+@click.option("--format", type=_FORMATS, help="By default it is that of the newest message.")
+@click.option("--as-stored", is_flag=True, help="Convert no message, and leave none out.")
+@click.option("--jsonl", is_flag=True, help="One message a line. The default for a .jsonl file.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    default="-",
+    help="The file to write, instead of standard output.",
+)
+def export(id: str, data: str, format: Any, as_stored: bool, jsonl: bool, output: str) -> None:
+    """Write a session's current context as a provider's messages."""
+    if format and as_stored:
+        raise click.UsageError("--as-stored converts nothing, so it takes no --format")
+    with open_history(data) as history, working("Reading"):
+        state = history.read(resolve_id(history, id)).state
+    if state is None:
+        raise ConflictError(f"session {id} cannot be replayed, so it has no messages")
+    if as_stored:
+        messages = state.stored_messages()
+    else:
+        messages = state.messages(format or state.message_format or "openai-chat")
+        if calls := len(state.unfinished_tools()):
+            note = f"Left out {calls} unfinished tool call(s); --as-stored keeps them."
+            click.echo(note, err=True)
+    # As ASCII, the JSON is exact in any locale and safe on any terminal.
+    if jsonl or output.lower().endswith((".jsonl", ".ndjson")):
+        text = "".join(json.dumps(message) + "\n" for message in messages)
+    else:
+        text = json.dumps(messages, indent=2) + "\n"
+    with click.open_file(output, "w") as file:
+        file.write(text)
