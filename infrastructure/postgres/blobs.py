@@ -43,17 +43,25 @@ class _Blob(NamedTuple):
     checksum: bytes
 
 
-def _write(database: Database, chunks: Iterable[bytes]) -> _Blob:
-    blob, numbers, size, hasher = uuid4(), count(), 0, sha256()
-    for chunk in chunks:
+def _write(database: Database, pieces: Iterable[bytes]) -> _Blob:
+    blob, size, hasher = uuid4(), 0, sha256()
+    for number, chunk in enumerate(_evened(pieces)):
         hasher.update(chunk)
         size += len(chunk)
-        for start in range(0, len(chunk), CHUNK_BYTES):
-            data = chunk[start : start + CHUNK_BYTES]
-            database.run(
-                "INSERT INTO {schema}.chunks VALUES ($1, $2, $3)", blob, next(numbers), data
-            )
+        database.run("INSERT INTO {schema}.chunks VALUES ($1, $2, $3)", blob, number, chunk)
     return _Blob(blob, size, hasher.digest())
+
+
+def _evened(pieces: Iterable[bytes]) -> Iterator[bytearray]:
+    """Cut pieces of any size into chunks of one size, since each costs a row and a round trip."""
+    rest = bytearray()
+    for piece in pieces:
+        rest += piece
+        while len(rest) >= CHUNK_BYTES:
+            yield rest[:CHUNK_BYTES]
+            del rest[:CHUNK_BYTES]
+    if rest:
+        yield rest
 
 
 def _read(database: Database, blob: UUID, checksum: bytes, what: str) -> Iterator[bytes]:

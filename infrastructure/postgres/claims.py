@@ -43,7 +43,7 @@ class Claims:
     def claimant(self) -> str:
         # The connection first: whoever waits for the lock may hold the pool's last one.
         with self._database.atomic(), self._presence_lock:
-            if self._name is None or self.holder(self._name) is Holder.DEAD:
+            if self._name is None or self.holder(self._name) is not Holder.US:
                 self.close()
                 name, self._presence = uuid4().hex, self._database.connections.connect()
                 self._presence.script(f"SELECT pg_advisory_lock({self._lock_of(name)})")
@@ -53,7 +53,9 @@ class Claims:
     def holder(self, claimant: str) -> Holder:
         if not self.is_alive(self._lock_of(claimant)):
             return Holder.DEAD
-        return Holder.US if claimant == self._name else Holder.ANOTHER
+        # A forked child has its parent's name, but not its connection.
+        ours = claimant == self._name and (presence := self._presence) and not presence.closed
+        return Holder.US if ours else Holder.ANOTHER
 
     def is_alive(self, lock: int) -> bool:
         # Shared, so that those who ask never look like the holder to each other.

@@ -53,6 +53,7 @@ class Connection(psycopg.Connection[DictRow]):
     """Serves `eventsourcing`'s queries with `cursor()`, and ours with the one cursor `raw`."""
 
     raw: psycopg.RawCursor[tuple[Any, ...]]
+    _incoming: "select.poll"
 
     @classmethod
     def to(cls, location: Location, *, read_only: bool) -> Self:

@@ -15,9 +15,10 @@ from kcode_session_history.infrastructure.postgres.claims import Claims
 from kcode_session_history.infrastructure.postgres.database import Database
 from kcode_session_history.infrastructure.recorders import check_follows
 
+# The stock reader passes on no other column, so a wrong checksum shows as a missing topic.
 _SELECT = SQL("""
-    SELECT originator_id, originator_version, topic,
-        CASE WHEN sha256(state) = checksum THEN state END AS state
+    SELECT originator_id, originator_version, state,
+        CASE WHEN sha256(state) = checksum THEN topic END AS topic
     FROM {} WHERE originator_id = %s
 """)
 
@@ -74,11 +75,13 @@ class _Recorder(PostgresAggregateRecorder):
         desc: bool = False,
         limit: int | None = None,
     ) -> Sequence[StoredEvent]:
-        events = super().select_events(str(originator_id), gt=gt, lte=lte, desc=desc, limit=limit)
+        events: Sequence[StoredEvent] = super().select_events(
+            str(originator_id), gt=gt, lte=lte, desc=desc, limit=limit
+        )
         ascending = events[::-1] if desc else events
         first = ascending[0].originator_version if events else 0
         for version, event in enumerate(ascending, first):
-            if event.originator_version != version or event.state is None:
+            if event.originator_version != version or event.topic is None:
                 raise self._damage(originator_id, version)
         return events
 

@@ -31,6 +31,8 @@ _TABLES = """
         data bytea NOT NULL,
         PRIMARY KEY (blob, number)
     );
+    -- The server's default compression is slower than a disk, and most objects are compressed.
+    ALTER TABLE {schema}.chunks ALTER data SET STORAGE EXTERNAL;
     CREATE TABLE {schema}.objects (
         session_id text COLLATE "C",
         event_id bigint,

@@ -48,6 +48,14 @@ def make_backend(store: Store, settings: Settings) -> Backend:
     """Join a store to the formats and to the caller's settings."""
     if unknown := settings.keys() - Settings.__annotations__.keys():
         raise InvalidInputError(f"unknown setting {min(unknown)!r}")
+    for name in ("clock", "ids"):
+        if settings.get(name) is not None and not callable(settings.get(name)):
+            raise InvalidInputError(f"{name} must be a function")
+    if not isinstance(settings.get("retry_policy"), RetryPolicy | None):
+        raise InvalidInputError("retry_policy must be a RetryPolicy")
+    archive = settings.get("archive")
+    if archive is not None and not (hasattr(archive, "put") and hasattr(archive, "read")):
+        raise InvalidInputError("archive must have the methods put and read")
     return Backend(
         store,
         LogMapper(),
@@ -56,7 +64,7 @@ def make_backend(store: Store, settings: Settings) -> Backend:
         ids=settings.get("ids") or uuid4,
         retry_policy=settings.get("retry_policy") or RetryPolicy(),
         pricing=Pricing(settings.get("default_provider_model"), settings.get("estimator")),
-        archive=settings.get("archive") or store.archive,
+        archive=store.archive if archive is None else archive,
     )
 
 
@@ -67,6 +75,10 @@ def require_path(location: object) -> str:
         # It is not quoted, because it may be a URL with a password.
         kind = type(location).__name__
         raise InvalidInputError(f"a path must be text without NUL, and not empty; got a {kind}")
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        raise InvalidInputError("the path has a character that no file name can have") from None
     return path
 
 
