@@ -1,6 +1,8 @@
 """Time and IDs that a test controls."""
 
 from datetime import UTC, datetime, timedelta
+from itertools import count
+from uuid import NAMESPACE_OID, UUID, uuid5
 
 
 class FakeClock:
@@ -16,3 +18,18 @@ class FakeClock:
     def advance(self, seconds: float | timedelta) -> None:
         """Move the clock, backwards too."""
         self.now += seconds if isinstance(seconds, timedelta) else timedelta(seconds=seconds)
+
+
+class RepeatableIds:
+    """UUIDs that are the same in every run, and in no order. Pass it as `ids`.
+
+    Histories that share a store must share one of these, or have different seeds.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        self._seed = seed
+        self._numbers = count()
+
+    def __call__(self) -> UUID:
+        """Give the next ID."""
+        return UUID(int=uuid5(NAMESPACE_OID, f"{self._seed}.{next(self._numbers)}").int, version=4)

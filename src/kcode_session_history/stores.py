@@ -1,0 +1,52 @@
+"""What it takes to write a store: the ports, the types in them, and the stores that we ship.
+
+Subclass `Store`, pass one to `SessionHistory(store)`, and run `testing.StoreContract` on it.
+"""
+
+from eventsourcing.persistence import IntegrityError, StoredEvent
+
+from kcode_session_history.application.ports import (
+    Archive,
+    Catalog,
+    Journals,
+    Listing,
+    LogHeader,
+    LogInfo,
+    Logs,
+    ObjectInfo,
+    Objects,
+    Position,
+    Receipts,
+    StagedObject,
+    Store,
+)
+from kcode_session_history.domain.control.aggregate import Key
+from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.receipts import keys_of
+from kcode_session_history.domain.times import instant
+from kcode_session_history.infrastructure.memory.store import MemoryStore
+from kcode_session_history.wiring import open_store
+
+__all__ = [
+    "Archive",
+    "Catalog",
+    "Holder",
+    "IntegrityError",
+    "Journals",
+    "Key",
+    "Listing",
+    "LogHeader",
+    "LogInfo",
+    "Logs",
+    "MemoryStore",
+    "ObjectInfo",
+    "Objects",
+    "Position",
+    "Receipts",
+    "StagedObject",
+    "Store",
+    "StoredEvent",
+    "instant",
+    "keys_of",
+    "open_store",
+]

@@ -1,0 +1,31 @@
+"""Compares values as they are stored, and shows how they differ."""
+
+import json
+from difflib import ndiff
+
+from pydantic_core import to_jsonable_python
+
+
+def require_same(subject: str, actual: object, expected: object) -> None:
+    """Fail with a difference unless two values have the same JSON. `1`, `1.0` and `True` differ."""
+    __tracebackhide__ = True
+    got, wanted = to_jsonable_python(actual), to_jsonable_python(expected)
+    if json.dumps(got) != json.dumps(wanted):
+        lines = (line for line in ndiff(_lines(wanted), _lines(got)) if not line.startswith("?"))
+        raise AssertionError("\n".join([f"{subject} (- expected, + actual):", *lines]))
+
+
+def require_error(
+    actual: Exception | None, expected: type[Exception], match: str, events: object
+) -> None:
+    """Fail unless an error has this type and this text in it. `events` are what came instead."""
+    __tracebackhide__ = True
+    wanted = expected.__name__ + (f" with {match!r}" if match else "")
+    if actual is None:
+        raise AssertionError("\n".join([f"expected {wanted}, but got:", *_lines(events)]))
+    if not isinstance(actual, expected) or match not in str(actual):
+        raise AssertionError(f"expected {wanted}, but got {actual!r}") from actual
+
+
+def _lines(value: object) -> list[str]:
+    return json.dumps(to_jsonable_python(value), indent=2, ensure_ascii=False).split("\n")

@@ -1,0 +1,135 @@
+"""Given, when, then on the Chatend aggregate, with no store."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar, cast
+
+from kcode_session_history.application.open_log import OpenLog
+from kcode_session_history.chatend import (
+    Chatend,
+    Event,
+    EventKind,
+    Session,
+    SessionKind,
+    SessionMetadata,
+)
+from kcode_session_history.domain import times
+from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.cost import Pricing
+from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.checks import validating
+from kcode_session_history.domain.errors import SessionHistoryError
+from kcode_session_history.testing.clock import FakeClock, RepeatableIds
+from kcode_session_history.testing.differences import require_error, require_same
+
+T = TypeVar("T")
+
+
+class _StorelessLog:
+    """Stands in for an `OpenLog` and its backend: it decides and evolves, and saves nothing."""
+
+    sealed = False
+
+    def __init__(self, metadata: SessionMetadata) -> None:
+        self.id = metadata.session_id
+        self.aggregate = Aggregate(metadata, Pricing())
+        self.backend = self
+        self.objects: dict[Any, Any] = {}
+
+    @validating
+    def commit(self, decide: Callable[[Draft], T], recorded_at: str) -> T:
+        draft = Draft(self.aggregate.ledger, recorded_at)
+        result = decide(draft)
+        self.aggregate.apply(draft.events)
+        return result
+
+    def clock_text(self) -> str:
+        return self.aggregate.initial_metadata.created_at
+
+    def time_text(self, given: Any) -> str:
+        return self.clock_text() if given is None else times.time_text(given, "recorded_at")
+
+    def require_open(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{name} needs a store: use SessionHistory.in_memory()")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call did: the events that it added, and its result or its error."""
+
+    events: Sequence[Event]
+    result: object
+    error: SessionHistoryError | None
+    state: Chatend
+    _replay: Callable[[Sequence[EventKind]], Sequence[Event]]
+
+    def then(self, *expected: EventKind) -> "Outcome":
+        """Require exactly these new events, or with no arguments none."""
+        __tracebackhide__ = True
+        if self.error:
+            raise AssertionError(f"expected events, but got {self.error!r}") from self.error
+        return self._require(expected)
+
+    def then_raises(
+        self, error: type[SessionHistoryError], match: str = "", *, events: Sequence[EventKind] = ()
+    ) -> "Outcome":
+        """Require an error whose message has `match` in it, and no new events but `events`."""
+        __tracebackhide__ = True
+        require_error(self.error, error, match, [event.kind for event in self.events])
+        return self._require(events)
+
+    def _require(self, expected: Sequence[EventKind]) -> "Outcome":
+        __tracebackhide__ = True
+        actual = [event.kind for event in self.events]
+        # The IDs that follow from an event's position may be left out, as they may in `record`.
+        with suppress(SessionHistoryError):
+            expected = [event.kind for event in self._replay(expected)]
+        require_same("the new events", actual, expected)
+        return self
+
+
+@dataclass(frozen=True)
+class Given:
+    """A session's past. Each `when` starts from it afresh."""
+
+    past: Sequence[Event | EventKind]
+    metadata: SessionMetadata
+
+    def when(self, call: Callable[[Session], object]) -> Outcome:
+        """Make a call. It may use every method of `Session` but those for objects and the seal."""
+        session, result, error = self._session(self.past), None, None
+        try:
+            result = call(session)
+        except SessionHistoryError as raised:
+            error = raised
+        known = len(self.past)
+        return Outcome(
+            session.state.events[known:],
+            result,
+            error,
+            session.state,
+            lambda more: self._session([*self.past, *more]).state.events[known:],
+        )
+
+    def _session(self, events: Sequence[Event | EventKind]) -> Session:
+        session = Session(cast(OpenLog, _StorelessLog(self.metadata)), lambda _: None)
+        for event in events:
+            if isinstance(event, Event):
+                session.commit_events([event])
+            else:
+                session.record(event)
+        return session
+
+
+def given_events(
+    *past: Event | EventKind,
+    kind: SessionKind = SessionKind.CONVERSATION,
+    effective_context_tokens: int = 128_000,
+) -> Given:
+    """Begin a scenario: `given_events(...).when(lambda session: ...).then(...)`."""
+    session_id, now = str(RepeatableIds()()), times.spell(FakeClock()())
+    return Given(past, SessionMetadata(session_id, kind, now, effective_context_tokens))
