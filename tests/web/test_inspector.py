@@ -80,7 +80,7 @@ def test_an_operator_finds_a_failed_session_and_retries_it(memory, inspect):
 
 
 def test_the_slider_shows_the_exact_input_of_a_completed_session(memory, inspect):
-    session = chat(memory, "\n  spaces\r\n\tand 🌊\n\n")
+    session = chat(memory, "\n  spaces\r\n\tand 🌊\0\n\n", size=200_000)
     state = session.state.at(7)
     memory.finish(session.id)
     page = inspect(memory, session.id)
@@ -88,6 +88,7 @@ def test_the_slider_shows_the_exact_input_of_a_completed_session(memory, inspect
     for event_id in (3, 0, 5, 4):
         page.locator("#slider").fill(str(event_id))
         assert input_at(page, event_id) == state.at(event_id).render()
+    expect(page.locator("#plot text.limit")).to_have_text("limit 140,000, far above")
     assert page.locator("main").evaluate("main => main.scrollTop") == 0
     with page.expect_download() as saving:
         page.get_by_role("button", name="Save").click()
@@ -133,6 +134,7 @@ def test_only_what_is_in_view_is_built_for_a_large_store(memory, inspect):
     session = long_chat(memory, 10_000)
     page = inspect(memory, session.id)
     assert input_at(page, 10_000) == session.state.at(10_000).render()
+    expect(page.locator("#plot text.limit")).to_have_text("limit 1,400,000")
     page.locator("#at").fill("4321")
     assert input_at(page, 4321) == session.state.at(4321).render()
     expect(page.locator(".touched")).to_be_in_viewport()

@@ -52,8 +52,9 @@ class ErrorAnswer(BaseModel):
 
 
 def answer(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Answer with JSON."""
-    return Response(to_json(body), status, {**HEADERS, **(headers or {})}, "application/json")
+    """Answer with JSON. Bytes are taken to be JSON already."""
+    data = body if isinstance(body, bytes) else to_json(body)
+    return Response(data, status, {**HEADERS, **(headers or {})}, "application/json")
 
 
 def refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:

@@ -1,7 +1,10 @@
 """The inspector's own routes. They serve its page alone, and may change with it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from itertools import takewhile
+from operator import eq
 from typing import Annotated, Any
 
 from eventsourcing.application import LRUCache
@@ -39,14 +42,13 @@ def create_inspector(history: SessionHistory) -> APIRouter:
     router.get("/")(page)
     # A log only grows, so a view stays right for the events that it has.
     views: LRUCache[str, SessionView] = LRUCache(2)
+    inputs: LRUCache[tuple[str, int | None], list[tuple[int, bool, str]]] = LRUCache(2)
 
     def read(session_id: str, at: int | None = None) -> SessionView:
-        try:
+        with suppress(KeyError):
             view = views.get(session_id)
             if view.record.phase is Phase.COMPLETE or (at is not None and at <= len(view.events)):
                 return view
-        except KeyError:
-            pass
         views.put(session_id, view := history.read(session_id))
         return view
 
@@ -72,13 +74,19 @@ def create_inspector(history: SessionHistory) -> APIRouter:
         return answer(None if len(view.events) == known else _log(view))
 
     @router.get("/inspector/input")
-    def model_input(id: str, at: _Count) -> Response:
+    def model_input(id: str, at: _Count, shown: int | None = None) -> Response:
+        """Give an input, less the first `kept` items, which the page already shows."""
         state = read(id, at).state
         if state is None:
             raise ConflictError(f"session {id} has no chatendMetadata, so it cannot be replayed")
         context = state.at(at).projection()
         items = [(item.box_id, item.marker, item.text) for item in context.items]
-        return answer({"items": items, "footer": context.footer, "status": asdict(context.status)})
+        kept = 0
+        with suppress(KeyError):
+            kept = sum(takewhile(bool, map(eq, items, inputs.get((id, shown), evict=True))))
+        inputs.put((id, at), items)
+        about = {"footer": context.footer, "status": asdict(context.status)}
+        return answer({"kept": kept, "items": items[kept:], **about})
 
     return router
 

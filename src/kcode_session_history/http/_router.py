@@ -10,7 +10,7 @@ from kcode_session_history._reports import summary_json
 from kcode_session_history.domain.chatend.objects import MAX_OBJECT_BYTES
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control.records import CommandStatus, Created, Phase, StopStatus
-from kcode_session_history.domain.errors import NotFoundError
+from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._bodies import Command, Retry, Start, documented, json_body
 from kcode_session_history.http._downloads import download
@@ -147,7 +147,7 @@ def _add_objects(router: APIRouter, history: SessionHistory, limit: int) -> None
         stream = history.open_archive(object_id)
         try:
             history.get(object_id)
-        except NotFoundError:
+        except (NotFoundError, InvalidInputError):
             return download(stream, stream.media_type, object_id)
         return download(stream, "application/json", f"{object_id}.json")
 

@@ -43,26 +43,26 @@ class Upload:
         self._buffer = bytearray()
         self._header = bytearray(), bytearray()
         self._headers: dict[bytes, bytes] = {}
-        self._found = self._inside = self._ended = False
+        self._found = self._inside = self._ended = self._sound = False
 
     async def begin(self) -> None:
-        """Read as far as the file's name and type."""
-        async for _ in self._steps:
-            if self._found:
-                return
+        """Read the file's name, its type and its first chunk, which is often all of it."""
+        await self._fill(CHUNK_BYTES)
 
     def read(self, size: int = CHUNK_BYTES) -> bytes:
         """Give the next bytes. Call it from one of anyio's worker threads."""
-        from_thread.run(self._fill, size)
+        if not self._sound:
+            from_thread.run(self._fill, size)
         chunk = bytes(self._buffer[:size])
         del self._buffer[:size]
         return chunk
 
     async def _fill(self, size: int) -> None:
-        while len(self._buffer) < size and await anext(self._steps, False):
-            pass
+        while len(self._buffer) < size and not self._sound:
+            self._sound = await anext(self._steps)
 
     async def _parse(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bool]:
+        """Take in a chunk at each step, and tell whether the body has ended and is sound."""
         if not self._boundary:
             raise RefusedError(400, "the Content-Type has no boundary")
         name, value = self._header
@@ -84,7 +84,7 @@ class Upload:
                 received += len(chunk)
                 if received - self.size > MAX_FORM_BYTES:
                     raise RefusedError(413, "the body has over 1 MiB besides its file")
-                yield True
+                yield False
         except FormParserError as error:
             raise RefusedError(400, f"the multipart body is malformed: {error}") from None
         except UnicodeDecodeError:
@@ -93,6 +93,7 @@ class Upload:
             raise RefusedError(400, "the multipart body has no closing boundary")
         if not self._found:
             raise RefusedError(400, _ONE_FILE)
+        yield True
 
     def _end_header(self) -> None:
         name, value = self._header

@@ -1,6 +1,7 @@
 // The context size over events, against the limit.
 
 const MARGIN = { left: 44, right: 12, top: 10, bottom: 22 };
+const FAR = 8;
 
 /** Round whole numbers from 0 to `top`, about four of them. */
 function ticks(top) {
@@ -39,13 +40,17 @@ class Plot {
     const bounds = node.getBoundingClientRect();
     if (!points.length || !bounds.width) return node.replaceChildren();
     const bottom = bounds.height - MARGIN.bottom;
-    const top = 1.12 * Math.max(1, ...points.map(([, tokens, limit]) => Math.max(tokens, limit)));
+    const highest = (column) => Math.max(1, ...points.map((point) => point[column]));
+    // A limit that is far away would flatten the line, so it is named and left off the scale.
+    const far = Math.min(...points.map(([, , limit]) => limit)) > FAR * highest(1);
+    const top = far ? 1.3 * highest(1) : 1.12 * Math.max(highest(1), highest(2));
     this.width = bounds.width - MARGIN.left - MARGIN.right;
     this.last = Math.max(1, points.at(-1)[0]);
     const x = (this.x = (event) => MARGIN.left + (event / this.last) * this.width);
     const y = (tokens) => bottom - (tokens / top) * (bottom - MARGIN.top);
     const line = (column) => `M${points.map((it) => [x(it[0]), y(it[column])]).join("L")}`;
     const [left, right, limit] = [x(0), x(this.last), points.at(-1)[2]];
+    const label = `limit ${number(limit)}${far ? ", far above" : ""}`;
     node.replaceChildren(
       ...ticks(top).flatMap((tokens) => [
         svg("line", { class: "grid", x1: left, x2: right, y1: y(tokens), y2: y(tokens) }),
@@ -54,8 +59,8 @@ class Plot {
       ...ticks(this.last).map((event) => svg("text", { x: x(event), y: bottom + 16 }, compact(event))),
       svg("path", { class: "area", d: `${line(1)}V${bottom}H${left}Z` }),
       svg("path", { class: "size", d: line(1) }),
-      svg("path", { class: "limit", d: line(2) }),
-      svg("text", { class: "limit", x: left + 4, y: y(limit) - 5 }, `limit ${number(limit)}`),
+      ...(far ? [] : [svg("path", { class: "limit", d: line(2) })]),
+      svg("text", { class: "limit", x: left + 4, y: far ? MARGIN.top + 4 : y(limit) - 5 }, label),
       fill(this.cursor, { y2: bottom }, []),
     );
     this.mark(this.position);

@@ -97,7 +97,7 @@ class SessionView {
   }
 
   async open(id) {
-    Object.assign(this, { id, control: null, log: null, visit: {} });
+    Object.assign(this, { id, control: null, log: null, visit: {}, final: false });
     this.timeline.open(id);
     report(null);
     byId("welcome").hidden = Boolean(id);
@@ -109,7 +109,7 @@ class SessionView {
   /** The records come first, so that they show even if the log is damaged. */
   async refresh() {
     const { id, visit } = this;
-    if (!id || (this.log && this.control.record.phase === "complete")) return;
+    if (!id || this.final) return;
     const control = await call("inspector/control", { id });
     if (visit !== this.visit) return;
     if (JSON.stringify(control) !== JSON.stringify(this.control)) {
@@ -117,7 +117,9 @@ class SessionView {
       this.draw();
     }
     const log = await call("inspector/log", this.log ? { id, known: this.log.events.length } : { id });
-    if (log && visit === this.visit) {
+    if (visit !== this.visit) return;
+    this.final = control.record.phase === "complete";
+    if (log) {
       this.showLog(log);
       this.draw();
       this.timeline.set(log);

@@ -74,9 +74,9 @@ class SessionList {
   }
 
   async extend() {
-    const { next } = this;
+    const { next, phase } = this;
     const page = await this.page(next);
-    if (next === this.next) this.add(page.conversations.map(summaryLink), page.next);
+    if (next === this.next && phase === this.phase) this.add(page.conversations.map(summaryLink), page.next);
   }
 
   page(after) {

@@ -46,9 +46,9 @@ class Timeline {
     byId("input").setAttribute("aria-busy", true);
     try {
       while (this.log?.status && this.shown !== this.at) {
-        const { id, at } = this;
-        const input = await call("inspector/input", { id, at });
-        if (id === this.id && this.log) this.show(at, input);
+        const { id, at, shown, blocks } = this;
+        const input = await call("inspector/input", shown === null ? { id, at } : { id, at, shown });
+        if (blocks === this.blocks) this.show(at, input); // or else a session was opened meanwhile
       }
     } finally {
       this.loading = false;
@@ -56,7 +56,8 @@ class Timeline {
     }
   }
 
-  show(at, { items, footer, status }) {
+  show(at, { kept, items: rest, footer, status }) {
+    const items = this.blocks.flatMap((block) => block.items).slice(0, kept).concat(rest);
     const [time, type, gist, boxId] = this.log.events[at - 1] ?? ["", "before any event", ""];
     const { current_context_tokens: tokens, context_limit_tokens: limit } = status;
     byId("event").replaceChildren(
