@@ -6,6 +6,6 @@ afterwards. A cancelled write may therefore have been made.
 
 from kcode_session_history.aio._bridge import Opening
 from kcode_session_history.aio._history import AsyncSessionHistory
-from kcode_session_history.aio._session import AsyncObjectStream, AsyncSession
+from kcode_session_history.aio._session import AsyncObjectStream, AsyncSession, AsyncSummarizer
 
-__all__ = ["AsyncObjectStream", "AsyncSession", "AsyncSessionHistory", "Opening"]
+__all__ = ["AsyncObjectStream", "AsyncSession", "AsyncSessionHistory", "AsyncSummarizer", "Opening"]

@@ -1,14 +1,23 @@
 """`AsyncSession`, and the streams of objects."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import TypeAlias
 
 from kcode_session_history.aio._bridge import Wrapper, opening_twin, twin
+from kcode_session_history.aio._threads import blocking, in_thread, in_waiting_thread
 from kcode_session_history.application.ports import CHUNK_BYTES
-from kcode_session_history.application.session import Session
+from kcode_session_history.application.session import Session, Time
 from kcode_session_history.application.streaming import ObjectStream
+from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.chatend.objects import ObjectLocation
 from kcode_session_history.domain.chatend.state import Chatend
+from kcode_session_history.domain.messages.fitting import FitResult
+from kcode_session_history.domain.messages.formats import MessageFormat
+from kcode_session_history.domain.messages.gauges import IMAGE_TOKENS
+
+AsyncSummarizer: TypeAlias = Callable[[BoxState], Awaitable[str | None] | str | None]
+"""Gives a box's summary, or `None` to hide it. A plain function runs in a worker thread."""
 
 
 class AsyncObjectStream(Wrapper[ObjectStream]):
@@ -61,6 +70,11 @@ class AsyncSession(Wrapper[Session]):
     apply_box_representations = twin(Session.apply_box_representations)
     apply_tool_slots = twin(Session.apply_tool_slots)
 
+    add_messages = twin(Session.add_messages)
+    pop_messages = twin(Session.pop_messages)
+    record_usage = twin(Session.record_usage)
+    pin_box = twin(Session.pin_box)
+
     record = twin(Session.record)
     commit_events = twin(Session.commit_events)
     repair_unfinished_tools = twin(Session.repair_unfinished_tools)
@@ -76,3 +90,22 @@ class AsyncSession(Wrapper[Session]):
     configure_context = twin(Session.configure_context)
     refresh = twin(Session.refresh)
     close = twin(Session.close)
+
+    async def fit(
+        self,
+        limit: int | None = None,
+        *,
+        format: MessageFormat | None = None,
+        summarize: AsyncSummarizer | None = None,
+        image_tokens: int = IMAGE_TOKENS,
+        recorded_at: Time = None,
+    ) -> FitResult:
+        """Shorten boxes until the context is under a limit. The summarizer may be async."""
+        return await (in_waiting_thread if summarize else in_thread)(
+            self.sync.fit,
+            limit,
+            format=format,
+            summarize=blocking(summarize) if callable(summarize) else summarize,
+            image_tokens=image_tokens,
+            recorded_at=recorded_at,
+        )

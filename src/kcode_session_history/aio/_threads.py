@@ -3,44 +3,82 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from contextvars import copy_context
 from inspect import isawaitable
-from typing import ParamSpec, TypeVar
+from queue import SimpleQueue
+from threading import Lock, Thread
+from typing import Any, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Uncancellable(asyncio.Future[None]):
-    """A task that is cancelled while it awaits this is told so only when this is done."""
+_MAX_THREADS = 64
+
+
+class _Job(asyncio.Future[None], Generic[T]):
+    """A call. A task that is cancelled while it awaits one is told so only when it is done."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        super().__init__()
+        self._call, self._context = call, copy_context()
+        self.value: T
+        self.error: BaseException | None = None
 
     def cancel(self, msg: object = None) -> bool:
         return False
 
+    def run(self) -> None:
+        try:
+            self.value = self._context.run(self._call)
+        except BaseException as error:
+            self.error = error
+
 
 class Threads:
-    """Threads that start on demand. The loop's own are few, and the application needs them."""
+    """Threads that start on demand.
+
+    The loop's own are few, and the application needs them. A `ThreadPoolExecutor` would make a
+    round trip two thirds dearer, and that is most of what a short read costs.
+    """
 
     def __init__(self) -> None:
-        self._start()
-        os.register_at_fork(after_in_child=self._start)  # a child has none of the threads
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # a child has none of the threads
 
     async def __call__(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Make a call. However often the task is cancelled, it waits for the call's end."""
-        loop, context = asyncio.get_running_loop(), copy_context()
-        done = _Uncancellable(loop=loop)
-        work = self._pool.submit(lambda: context.run(call, *args, **kwargs))
-        work.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set_result, None))
+        job = _Job(lambda: call(*args, **kwargs))
+        with self._lock:
+            if self._started <= self._unfinished and self._started < _MAX_THREADS:
+                Thread(target=self._work, name="session-history", daemon=True).start()
+                self._started += 1
+            self._unfinished += 1
+        self._jobs.put(job)
         try:
-            await done
+            await job
         except asyncio.CancelledError as cancelled:
-            raise cancelled from work.exception()
-        return work.result()
+            raise cancelled from job.error
+        if job.error is not None:
+            raise job.error
+        return job.value
 
-    def _start(self) -> None:
-        self._pool = ThreadPoolExecutor(64, thread_name_prefix="session-history")
+    def _reset(self) -> None:
+        self._jobs: SimpleQueue[_Job[Any]] = SimpleQueue()
+        self._lock = Lock()
+        self._started = self._unfinished = 0
+
+    def _work(self) -> None:
+        while True:
+            self._do(self._jobs.get())
+
+    def _do(self, job: _Job[Any]) -> None:
+        job.run()
+        with self._lock:
+            self._unfinished -= 1
+        with suppress(RuntimeError):  # the loop was closed
+            job.get_loop().call_soon_threadsafe(job.set_result, None)
 
 
 in_thread = Threads()
