@@ -1,0 +1,1 @@
+"""Adapters for agent frameworks. Each module needs its own extra."""

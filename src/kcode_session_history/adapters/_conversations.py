@@ -1,0 +1,208 @@
+"""Maps a framework's conversation ID, which is any text, to the session that holds it.
+
+A conversation's sessions are started under the idempotency IDs `{framework}:{hash}:0`, `:1` and so
+on, so every process finds the same one. When a session has ended, the next write starts another.
+
+Adapters are made for each request, so the open handles belong to the history and not to them.
+"""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from hashlib import sha256
+from threading import Lock
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from pydantic_core import to_json
+
+from kcode_session_history.aio import AsyncSessionHistory, AsyncSummarizer
+from kcode_session_history.aio._threads import blocking
+from kcode_session_history.application.lookups import is_unmoved, started
+from kcode_session_history.application.session import Session
+from kcode_session_history.domain.chatend.boxes import BoxState
+from kcode_session_history.domain.checks import require_count
+from kcode_session_history.domain.control.records import Phase, SessionRecord
+from kcode_session_history.domain.errors import ConflictError, InvalidInputError, StorageError
+from kcode_session_history.domain.messages.fitting import Summarizer
+from kcode_session_history.wiring import SessionHistory
+
+T = TypeVar("T")
+
+DEFAULT_CONTEXT_TOKENS = 128_000
+OPEN_HANDLES = 16
+"""How many conversations of a history stay open. The rest wait in its own, bounded cache."""
+_SHOWN_ID_LENGTH = 512
+
+
+@dataclass(slots=True)
+class _Handle:
+    record: SessionRecord | None = None
+    session: Session | None = None
+    lock: Lock = field(default_factory=Lock)
+
+    def close(self) -> None:
+        session, self.session, self.record = self.session, None, None
+        if session:
+            session.close()
+
+
+_handles: WeakKeyDictionary[SessionHistory, OrderedDict[str, _Handle]] = WeakKeyDictionary()
+_handles_lock = Lock()
+
+
+class Conversations:
+    """One framework's conversations in one history. Its methods block."""
+
+    def __init__(
+        self,
+        history: SessionHistory | AsyncSessionHistory,
+        framework: str,
+        effective_context_tokens: int,
+    ) -> None:
+        sync = history.sync if isinstance(history, AsyncSessionHistory) else history
+        if not isinstance(sync, SessionHistory):
+            raise InvalidInputError(
+                "history must be a SessionHistory or an AsyncSessionHistory, "
+                f"not {type(history).__name__}"
+            )
+        self._history = sync
+        self._framework = framework
+        self._size = require_count(effective_context_tokens, "effective_context_tokens", 1)
+
+    def use(self, name: str, act: Callable[[Session], T]) -> T | None:
+        """Act on a conversation's session. If it has none, start none, and give `None`."""
+        return self._attempt(self._key(name), _refreshed(act), lambda _: None)
+
+    def use_or_start(self, name: str, act: Callable[[Session], T]) -> T:
+        """Write to a conversation's session, which is started if need be.
+
+        The state may be behind at first: the write then conflicts, and is decided again.
+        """
+
+        def start(idempotency_id: str) -> T:
+            shown = name[:_SHOWN_ID_LENGTH].encode(errors="backslashreplace").decode()
+            self._history.start(
+                idempotency_id=idempotency_id,
+                effective_context_tokens=self._size,
+                channel={"framework": self._framework, "conversationId": shown},
+            )
+            return self.use_or_start(name, act)
+
+        return self._attempt(self._key(name), act, start)
+
+    def use_each(self, act: Callable[[Session], T]) -> Iterator[T | None]:
+        """Act on each conversation in progress. One that ends meanwhile gives `None`."""
+        rows = self._history.summaries(phase=Phase.ACTIVE)
+        records = (row.record for row in rows if row.record and not row.damaged)
+        starts = (str(record.state.get("startIdempotencyId")) for record in records)
+        keys = (
+            text.rpartition(":")[0] for text in starts if text.startswith(f"{self._framework}:")
+        )
+        return (self._attempt(key, _refreshed(act), lambda _: None) for key in keys)
+
+    def session_id(self, name: str) -> str | None:
+        """Give the ID of a conversation's session, if it has one."""
+        return self.use(name, lambda session: session.id)
+
+    def _key(self, name: str) -> str:
+        digest = sha256(require_name(name).encode(errors="surrogatepass")).hexdigest()
+        return f"{self._framework}:{digest}"
+
+    def _attempt(self, key: str, act: Callable[[Session], T], missing: Callable[[str], T]) -> T:
+        """Act on the active session, or else give `missing` the idempotency ID for one."""
+        handle = self._handle(key)
+        with handle.lock:
+            while True:
+                if handle.record is None or self._has_ended(handle):
+                    handle.close()
+                    record, next_start = self._newest(key)
+                    if record is None or record.phase is not Phase.ACTIVE:
+                        break
+                    handle.record = record
+                try:
+                    handle.session = handle.session or self._history.open_session(handle.record.id)
+                    return _until_first(handle.session, act)
+                except ConflictError:
+                    if not self._has_ended(handle):
+                        raise
+                except StorageError:
+                    handle.close()  # after a failed sync, only a new handle may write
+                    raise
+        return missing(next_start)
+
+    def _has_ended(self, handle: _Handle) -> bool:
+        assert handle.record is not None
+        if handle.record.phase is Phase.ACTIVE and not is_unmoved(self._history, handle.record):
+            handle.record = self._history.get(handle.record.id)
+        return handle.record.phase is not Phase.ACTIVE
+
+    def _newest(self, key: str) -> tuple[SessionRecord | None, str]:
+        """Find a conversation's last session, and the idempotency ID of the one to follow it."""
+
+        def find(number: int) -> SessionRecord | None:
+            return started(self._history, f"{key}:{number}")
+
+        bound = 1
+        while find(bound):
+            bound *= 2
+        count = bisect_left(range(bound), True, key=lambda number: not find(number))
+        return find(count - 1) if count else None, f"{key}:{count}"
+
+    def _handle(self, key: str) -> _Handle:
+        with _handles_lock:
+            handles = _handles.setdefault(self._history, OrderedDict())
+            handle = handles.setdefault(key, _Handle())
+            handles.move_to_end(key)
+            oldest = handles.popitem(last=False)[1] if len(handles) > OPEN_HANDLES else None
+        if oldest and oldest.lock.acquire(blocking=False):
+            try:
+                oldest.close()
+            finally:
+                oldest.lock.release()
+        return handle
+
+
+def require_name(given: object) -> str:
+    """Take any string as a conversation's ID."""
+    if not isinstance(given, str):
+        raise InvalidInputError(f"a conversation's ID must be text, not {type(given).__name__}")
+    return given
+
+
+def summarizing_once(summarize: AsyncSummarizer) -> Summarizer:
+    """Prepare a summarizer for one call in a thread, which asks it only once about any content.
+
+    Were it asked again after each conflict, two slow writers could undo each other for ever.
+    """
+    ask, answers = blocking(summarize), dict[bytes, str | None]()
+
+    def answer(box: BoxState) -> str | None:
+        content = box.canonical.content
+        key = sha256(to_json([content.text, content.metadata])).digest()
+        if key not in answers:
+            answers[key] = ask(box)
+        return answers[key]
+
+    return answer
+
+
+def _refreshed(act: Callable[[Session], T]) -> Callable[[Session], T]:
+    def call(session: Session) -> T:
+        session.refresh()
+        return act(session)
+
+    return call
+
+
+def _until_first(session: Session, act: Callable[[Session], T]) -> T:
+    """Act again for as long as another writer gets in first."""
+    while True:
+        seen = session.state.next_id
+        try:
+            return act(session)
+        except ConflictError:
+            session.refresh()
+            if session.state.next_id == seen:
+                raise
