@@ -140,8 +140,7 @@ class Files:
         """Durably write at `end`, after cutting any torn tail. A failure leaves no trace."""
         self.require_synced(path)
         if size > end:
-            logger.warning("%s: cutting a torn tail of %d bytes", path, size - end)
-            self.cut(fd, path, end)
+            self._cut_torn_tail(fd, path, end, size)
         try:
             self.write(fd, data, end)
             self.sync(fd, path)
@@ -211,6 +210,12 @@ class Files:
             return self.disk.names(directory)
         except FileNotFoundError:
             return []
+
+    def _cut_torn_tail(self, fd: int, path: str, end: int, size: int) -> None:
+        logger.warning("%s: cutting a torn tail of %d bytes", path, size - end)
+        # One byte is left for the write to cover. Were we killed before the sync, the next writer
+        # would otherwise find no tail, and write over one that a power cut can bring back.
+        self.cut(fd, path, end + 1)
 
     def _sync_failed(self, path: str, error: Exception) -> SyncFailedError:
         self.unsynced.add(path)

@@ -41,6 +41,7 @@ def scan(data: bytes, base: int, path: str) -> Scan:
                 found.receipts.append(_receipt(text))
         except ValueError as error:
             if found.end + len(line) >= text_end and _is_cut_off(text):
+                found.end += line.index(b"{")  # so that any start of the tail is itself a torn tail
                 break
             problem = describe(error) if isinstance(error, ValidationError) else error
             where = "a line" if base else f"line {number}"
@@ -59,7 +60,10 @@ def _receipt(text: bytes) -> CompletionReceipt:
         raise ValueError("it has NUL bytes; the file must be UTF-8")
     if b'"sessionObjectId"' in text:
         raise ValueError("it has a receipt's keys, but does not start with {")
-    return CompletionReceipt(session_object_id=text.decode())
+    try:
+        return CompletionReceipt(session_object_id=text.decode())
+    except UnicodeDecodeError:
+        raise ValueError("the file must be UTF-8") from None
 
 
 def _is_cut_off(text: bytes) -> bool:

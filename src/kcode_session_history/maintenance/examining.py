@@ -50,11 +50,13 @@ class Examination:
 
     def findings(self) -> list[Finding]:
         """List all that is amiss."""
-        found = [*self._of(self.log), *self._of(self.journal), *self.bad_objects.values()]
-        if not self.control.exists and not self.journal.error and self.log.payloads:
-            message = f"the log has {len(self.log.payloads)} event(s), but no lifecycle record"
-            found.append(Finding(FindingKind.ORPHAN, message, self.id, self.log.path))
-        return found
+        found = [*self._of(self.log), *self._of(self.journal)]
+        if self.control.exists or self.journal.error or not self.log.payloads:
+            return [*found, *self.bad_objects.values()]
+        message = f"the log has {len(self.log.payloads)} event(s), but no lifecycle record"
+        if self.bad_objects:  # as when a fork was interrupted
+            message += f", and {len(self.bad_objects)} of its objects cannot be read"
+        return [*found, Finding(FindingKind.ORPHAN, message, self.id, self.log.path)]
 
     def _of(self, records: Records) -> Iterator[Finding]:
         if records.error:

@@ -44,6 +44,11 @@ class File(NamedTuple):
     def changed(self, write: Write) -> "File":
         """Give the file after a change that is not synced."""
         pending = (*self.pending, write)
+        if self.pending and write.data:
+            # File systems grow a file in order, so writes that adjoin tear as one.
+            offset, data = self.pending[-1]
+            if data and offset + len(data) == write.offset:
+                pending = (*self.pending[:-1], Write(offset, data + write.data))
         return File(write.applied(self.visible), self.durable, pending, self.revision + 1)
 
     def synced(self) -> "File":

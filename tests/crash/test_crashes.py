@@ -1,0 +1,108 @@
+"""The crash proof. To see its counts, run it with `-rP`."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+from kcode_session_history import maintenance
+from kcode_session_history.infrastructure import files
+from tests.crash.proof import BrokenPromiseError, Proof
+from tests.crash.salvage_proof import prove_salvage
+from tests.crash.syncs import intercepted
+from tests.crash.workflows import WORKFLOWS
+
+pytestmark = pytest.mark.usefixtures("quiet")
+
+# Each sync, with a workflow and the part of the proof that fails without it.
+SYNCS = {
+    "archive: put > publish > sync_directory": ("finish", Proof.power_cuts),
+    "archive: put > sync": ("finish", Proof.power_cuts),
+    "control_journal: insert_events > append > sync": ("commands", Proof.power_cuts),
+    "control_journal: replace > write_whole > publish > sync_directory": (
+        "start",
+        Proof.power_cuts,
+    ),
+    "control_journal: replace > write_whole > sync": ("compaction", Proof.power_cuts),
+    "files: append > _cut_torn_tail > cut > sync": ("writes_after_torn_tails", Proof.power_cuts),
+    "files: append > cut > sync": ("stops", Proof.errors),
+    "intents: settle > sync": ("commands", Proof.kills_beside_a_peer),
+    "intents: settle > sync_directory": ("start", Proof.kills_beside_a_peer),
+    "pending_objects: fill > sync": ("stage_object", Proof.power_cuts),
+    "pending_objects: place > publish > sync_directory": ("stage_object", Proof.power_cuts),
+    "receipts: _catch_up > sync": ("complete_with_a_receipt", Proof.kills),
+    "receipts: append > sync": ("finish", Proof.power_cuts),
+    "receipts: append > sync_directory": ("finish", Proof.power_cuts),
+    "session_log: _settle > sync": ("append_and_seal", Proof.kills),
+    "session_log: _settle > sync_directory": ("adoption", Proof.kills),
+    "session_log: create > sync": ("start", Proof.power_cuts),
+    "session_log: create > sync_directory": ("start", Proof.power_cuts),
+    "session_log: insert_events > append > sync": ("append_and_seal", Proof.power_cuts),
+    "session_log: seal > append > sync": ("append_and_seal", Proof.power_cuts),
+    "store: _take_back > sync_directory": ("start", Proof.errors),
+    "store: open > make_directory": ("first_use", Proof.power_cuts),
+}
+SALVAGE_SYNCS = [
+    "salvaging: _cut_journal > cut > sync",
+    "salvaging: _cut_log > cut > sync",
+    "salvaging: _cut_log > write_whole > publish > sync_directory",
+    "salvaging: _cut_log > write_whole > sync",
+    "salvaging: _keep > make_directory",
+    "salvaging: _keep > write_whole > publish > sync_directory",
+    "salvaging: _keep > write_whole > sync",
+]
+
+
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_no_crash_or_error_loses_what_was_acknowledged_or_leaves_anything_half_there(name):
+    with intercepted() as reached:
+        proof = Proof(WORKFLOWS[name])
+        proof.power_cuts()
+        proof.restarts()
+        proof.kills()
+        proof.kills_beside_a_peer()
+        proof.errors()
+    print(dict(proof.counts))
+    assert proof.counts["distinct disks"] > 2
+    assert reached <= SYNCS.keys(), "a new sync needs a row in SYNCS, to show that it is needed"
+
+
+def test_a_salvage_that_crashes_loses_no_original_and_can_be_run_again():
+    with intercepted() as reached:
+        print(dict(prove_salvage()))
+    assert reached <= {*SYNCS, *SALVAGE_SYNCS}
+
+
+@pytest.mark.parametrize("sync", SYNCS)
+def test_the_proof_fails_without_any_one_sync(sync):
+    name, part = SYNCS[sync]
+    workflow = WORKFLOWS[name]
+    workflow.disk()  # what it is given is made with every sync
+    with intercepted(left_out=sync), pytest.raises(BrokenPromiseError):
+        part(Proof(workflow))
+
+
+@pytest.mark.parametrize("sync", SALVAGE_SYNCS)
+def test_the_proof_of_salvage_fails_without_any_one_sync(sync):
+    with intercepted(left_out=sync), pytest.raises(BrokenPromiseError):
+        prove_salvage()
+
+
+def test_the_proof_reaches_every_sync_in_the_source():
+    paths = [path for it in (files, maintenance) for path in Path(it.__file__).parent.glob("*.py")]
+    callers = {
+        (function.name, call.func.attr)
+        for path in paths
+        for function in ast.walk(ast.parse(path.read_text()))
+        if isinstance(function, ast.FunctionDef)
+        for call in ast.walk(function)
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", "").startswith("sync")
+    }
+    sites = [*SYNCS, *SALVAGE_SYNCS]
+    missed = [
+        (caller, sync)
+        for caller, sync in callers
+        if not any(site.endswith((f" {caller} > {sync}", f" {caller}")) for site in sites)
+    ]
+    assert len(callers) > 10
+    assert missed == []

@@ -1,0 +1,282 @@
+"""What a service does with a store, written so that it can be run again after a crash.
+
+Each workflow yields whenever a call has been acknowledged. Run again, it carries on from wherever
+it was, as a restarted service would, and yields as often.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
+from itertools import count
+from uuid import UUID
+
+from kcode_session_history import (
+    CompletionReceipt,
+    IngressWorker,
+    NotFoundError,
+    Phase,
+    RetryPolicy,
+)
+from kcode_session_history.chatend import BoxOwner, SessionKind, SessionMetadata, ToolInvoked
+from kcode_session_history.infrastructure.files import frames
+from kcode_session_history.testing.clock import FakeClock
+from kcode_session_history.testing.disk import SimulatedDisk
+
+ROOT = "/srv/data"
+SESSION = str(UUID(int=1))
+STEM = f"{ROOT}/sessions/in-progress/{SESSION}"
+PICTURE = bytes(range(256)) * 2
+_AT_ONCE = RetryPolicy(delay=timedelta(0))
+
+
+def connect(disk, process=1, **options):
+    """Open the store as one process. No two processes give out the same ID."""
+    numbers = count(process * 1000 + 1)
+    ids = lambda: UUID(int=next(numbers))  # noqa: E731
+    return disk.open_history(ROOT, clock=FakeClock(), ids=ids, retry_policy=_AT_ONCE, **options)
+
+
+@dataclass(frozen=True)
+class Workflow:
+    run: Callable
+    given: Callable | None
+    atomic: bool
+    """Whether each call is all or nothing. Completion has stages, each of which is."""
+
+    torn_tails: dict = field(default_factory=dict, compare=False)
+    """What an earlier crash left at the end of files, by their paths."""
+
+    @cache  # noqa: B019
+    def _prepared(self):
+        disk = SimulatedDisk()
+        if self.given:
+            with connect(disk, process=0) as history:
+                self.given(history)
+        for path, tail in self.torn_tails.items():
+            fd = disk.open(path, os.O_RDWR)
+            disk.append(fd, tail)
+            disk.sync(fd)
+        return disk
+
+    def disk(self):
+        return self._prepared().after_kill()
+
+
+WORKFLOWS = {}
+
+
+def workflow(given, atomic=True, torn_tails=()):
+    def register(run):
+        WORKFLOWS[run.__name__] = Workflow(run, given, atomic, dict(torn_tails))
+
+    return register
+
+
+def an_empty_store(history):
+    pass
+
+
+def a_session(history):
+    with history.create_session(effective_context_tokens=1000) as session:
+        session.create_box("Prompt", BoxOwner.SYSTEM, "Be terse.")
+
+
+def a_session_with_an_object(history):
+    a_session(history)
+    history.stage_object(SESSION, PICTURE, media_type="image/png")
+
+
+def a_session_with_a_command(history):
+    a_session(history)
+    history.enqueue_command(SESSION, idempotency_id="first", kind="message")
+
+
+def a_pending_session(history):
+    a_session_with_an_object(history)
+    with history.open_session(SESSION) as session:
+        session.record(ToolInvoked(tool_instance="web", tool_name="fetch", arguments={}))
+    history.request_ingress(SESSION)
+
+
+def a_pending_session_after_a_completed_one(history):
+    a_session_with_an_object(history)
+    history.request_ingress(SESSION)
+    history.finish(history.create_session(effective_context_tokens=1000).id)
+
+
+def a_journal_to_compact(history):
+    a_session_with_a_command(history)
+    history.checkpoint(SESSION, {"step": 1}, expected_version=None)
+
+
+def is_complete(history):
+    return history.get(SESSION).phase is Phase.COMPLETE
+
+
+@workflow(given=None)
+def first_use(history):
+    if not history.summaries():
+        history.create_session(effective_context_tokens=1000)
+    yield
+
+
+@workflow(given=an_empty_store)
+def start(history):
+    record = history.start(idempotency_id="start", effective_context_tokens=1000).value
+    yield
+    with history.open_session(record.id) as session:
+        if not session.state.boxes:
+            session.create_box("Hello", BoxOwner.USER, "Hello")
+        yield
+
+
+@workflow(given=an_empty_store)
+def adoption(history):
+    first_try = str(UUID(int=1001))
+    try:
+        history.open_session(SessionMetadata(first_try, SessionKind.CONVERSATION, "today", 1000))
+    except NotFoundError:
+        if not history.summaries():
+            history.create_session(effective_context_tokens=1000, created_at="today")
+    yield
+
+
+@workflow(given=an_empty_store)
+def enqueue_ingress(history):
+    history.enqueue_ingress(
+        idempotency_id="source",
+        text="A transcript.",
+        source_session_type="audio",
+        effective_context_tokens=1000,
+    )
+    yield
+
+
+@workflow(given=a_session)
+def append_and_seal(history):
+    with history.open_session(SESSION) as session:
+        if not session.is_sealed:
+            session.update_box(1, "Be brief. " * 20)
+        yield
+        if len(session.state.boxes) == 1:
+            session.create_box("Short", BoxOwner.USER, "")
+        yield
+        if len(session.state.events) == 3:
+            session.dehydrate_boxes([1, 3])
+        yield
+        session.seal()
+        yield
+
+
+@workflow(
+    given=a_session,
+    torn_tails={
+        f"{STEM}.session-log": frames.frame(frames.EVENT, b'{"role":"%b"}' % (b"x" * 900))[:-5],
+        f"{STEM}.session-control": b"0" * 64 + b' {"kind":"' + b"x" * 900,
+    },
+)
+def writes_after_torn_tails(history):
+    with history.open_session(SESSION) as session:
+        session.update_box(1, "Be brief.")
+    yield
+    if "step" not in history.get(SESSION).state:
+        history.checkpoint(SESSION, {"step": 1}, expected_version=None)
+    yield
+
+
+@workflow(given=a_session)
+def stage_object(history):
+    with history.open_session(SESSION) as session:
+        if not session.objects:
+            session.stage_object(PICTURE, media_type="image/png")
+        yield
+
+
+@workflow(given=a_session)
+def upload(history):
+    with history.open_session(SESSION) as session:
+        if not session.objects:
+            history.stage_object(SESSION, PICTURE, media_type="image/png", file_name="a.png")
+    yield
+
+
+@workflow(given=a_session_with_an_object)
+def fork(history):
+    if len(history.summaries()) == 1:
+        history.fork(SESSION).close()
+    yield
+
+
+@workflow(given=a_session)
+def commands(history):
+    command = history.enqueue_command(SESSION, idempotency_id="c", kind="message").value
+    yield
+    if command.status != "complete":
+        history.claim_command(command.id)
+    history.complete_command(command.id, "done")
+    yield
+
+
+@workflow(given=a_session_with_a_command)
+def stops(history):
+    stop = history.request_stop(SESSION, idempotency_id="s").value
+    yield
+    history.complete_stop(stop.id, "stopped")
+    yield
+
+
+@workflow(given=a_session)
+def transitions(history):
+    if history.get(SESSION).phase is Phase.ACTIVE:
+        history.request_ingress(SESSION, state={"step": 1})
+    yield
+    if not history.get(SESSION).ingress_failures:
+        history.start_ingress(SESSION)
+        history.fail_ingress(SESSION, stage="review", message="No.", retryable=False)
+    yield
+    if history.get(SESSION).phase is Phase.INGRESS_FAILED:
+        history.retry_ingress(SESSION, state={"step": 2})
+    yield
+
+
+@workflow(given=a_journal_to_compact)
+def compaction(history):
+    if history.get(SESSION).state["step"] == 1:
+        history.checkpoint(SESSION, {"step": 2}, expected_version=None)
+    yield
+
+
+@workflow(given=a_session_with_an_object, atomic=False)
+def finish(history):
+    if not is_complete(history):
+        history.finish(SESSION)
+    yield
+
+
+@workflow(
+    given=a_pending_session_after_a_completed_one,
+    torn_tails={f"{ROOT}/session-history.txt": b'{"sessionObjectId":"' + b"x" * 900},
+)
+def complete_with_a_receipt(history):
+    if not is_complete(history):
+        history.start_ingress(SESSION)
+        with history.open_session(SESSION) as session:
+            session.seal()
+    yield
+    receipt = CompletionReceipt(session_object_id="theirs", object_ids={"pending:2": "picture"})
+    history.complete(SESSION, receipt)
+    yield
+
+
+@workflow(given=a_pending_session, atomic=False)
+def worker(history):
+    def handler(job):
+        if "step" not in job.record.state:
+            job.checkpoint({"step": 1})
+
+    result = IngressWorker(history, handler).step()
+    if result and result.error:
+        raise result.error
+    yield
