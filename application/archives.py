@@ -56,6 +56,8 @@ def parse_archive(archive: bytes | str | Mapping[str, Any]) -> Mapping[str, Any]
         raise CorruptionError("the archive has no list of events")
     header = parsed.get("header")
     version = header.get("formatVersion") if isinstance(header, Mapping) else None
+    if not isinstance(version, str | None):
+        raise CorruptionError("the archive's format version is not text")
     if version not in (None, LOG_FORMAT_VERSION):
         raise UnsupportedFormatError(f"the archive has the log format {version!r:.80}")
     return parsed

@@ -13,7 +13,9 @@ TOO_LARGE = "is over the limit of 64 MiB; stage it as an object"
 
 _INTEGER_BOUND = 10**MAX_DIGITS
 _CONTAINERS = (dict, list, tuple, Mapping)
+_LEAVES = frozenset({str, int, float, bool, type(None)})
 _WORTH_REMEMBERING = 1024
+_put = dict[str, Any].__setitem__
 
 
 def _read_only(*_: object, **__: object) -> NoReturn:
@@ -56,10 +58,11 @@ class FrozenList(list[Any]):
 
 def thaw(value: Any) -> Any:
     """Copy a JSON value into plain dicts and lists."""
+    # Here and below: most values are leaves, and a call for each would double the time.
     if isinstance(value, dict):
-        return {key: thaw(item) for key, item in value.items()}
+        return {key: item if type(item) in _LEAVES else thaw(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [thaw(item) for item in value]
+        return [item if type(item) in _LEAVES else thaw(item) for item in value]
     return value
 
 
@@ -67,7 +70,11 @@ def freeze_parsed(value: Any) -> Any:
     """Freeze what a JSON parser has just built. Replay is tolerant, so nothing is checked."""
     kind = type(value)
     if kind is dict:
-        return FrozenDict({key: freeze_parsed(item) for key, item in value.items()})
+        members = FrozenDict(value)
+        for key, item in value.items():
+            if type(item) not in _LEAVES:
+                _put(members, key, freeze_parsed(item))
+        return members
     if kind is list:
         return FrozenList(map(freeze_parsed, value))
     return value

@@ -36,9 +36,13 @@ from kcode_session_history.domain.errors import (
     InvalidInputError,
     NotFoundError,
 )
+from kcode_session_history.domain.json_values import FrozenList
 from kcode_session_history.domain.values import unchecked
 
+_hydrated = unchecked(Hydrated)
 _dehydrated = unchecked(Dehydrated)
+_revision = unchecked(CanonicalRevision)
+_box_state = unchecked(BoxState)
 
 
 @dataclass(slots=True)
@@ -67,10 +71,11 @@ class Box:
 
     def snapshot(self) -> BoxState:
         """Give the box's frozen, public form."""
-        shown: Representation = self.compact or Hydrated(self.canonical_event)
-        canonical = CanonicalRevision(self.canonical_event, self.content)
-        return BoxState(
-            self.id, self.name, self.owner, self.id, canonical, shown, self.occurrences, self.active
+        shown: Representation = self.compact or _hydrated(self.canonical_event, "hydrated")
+        canonical = _revision(self.canonical_event, self.content)
+        occurrences = FrozenList(self.occurrences)
+        return _box_state(
+            self.id, self.name, self.owner, self.id, canonical, shown, occurrences, self.active
         )
 
 

@@ -80,6 +80,12 @@ def test_a_refusal_does_not_quote_the_value():
         checks.coerce(BoxContent, {"objects": ["a", b"a secret"]})
 
 
+def test_a_refusal_names_a_generic_type_without_its_parameters():
+    with pytest.raises(ValidationError) as caught:
+        TypeAdapter(list[str]).validate_python([1])
+    assert checks.describe(caught.value) == "list.0: Input should be a valid string"
+
+
 def test_a_json_object_field_takes_objects_only_and_freezes_them():
     adapter = TypeAdapter(JsonObject)
     for frozen in adapter.validate_python({"a": [1]}), adapter.validate_json('{"a": [1]}'):

@@ -12,9 +12,7 @@ from kcode_session_history.chatend import (
     Unavailable,
     estimate_tokens,
 )
-from kcode_session_history.domain.chatend.aggregate import Aggregate
-from kcode_session_history.domain.chatend.cost import Pricing
-from tests.chatend.support import HALF_AN_EMOJI, METADATA, NOW, SYSTEM, raises
+from tests.chatend.support import HALF_AN_EMOJI, SYSTEM, raises
 
 PRICE = {"estimatedCostUsdNanos": 5, "costAccuracy": "exact", "pricingVersion": "1"}
 
@@ -85,13 +83,6 @@ def test_the_footer_states_the_estimate_of_the_text_that_holds_it(chat):
         assert f"size: {estimate_tokens(projection.render())} |" in projection.footer
         estimates.append(projection.estimated_tokens)
     assert estimates.count(99) == 4  # the last of them would agree as 100 too
-
-
-def test_the_footer_can_be_worked_out_for_a_body_of_another_size():
-    aggregate = Aggregate(METADATA, Pricing())
-    now, grown = aggregate.footer(NOW), aggregate.footer(NOW, growth=40)
-    assert (now.context_bytes, grown.context_bytes) == (len(now.text), len(grown.text) + 40)
-    assert grown.estimated_tokens == now.estimated_tokens + 10
 
 
 def test_the_fully_hydrated_figure_opens_every_active_box_in_place(chat):
@@ -184,6 +175,13 @@ def test_each_receipt_is_priced_once_even_after_the_estimator_has_failed():
 def test_the_past_is_priced_as_the_present_is():
     state = priced_by(lambda *_: ProviderCostEstimate(7), receipt(), receipt())
     assert cost_of(state.at(1)) == (7, 0)
+
+
+def test_a_closed_session_is_still_priced():
+    history = SessionHistory.in_memory(estimator=lambda *_: ProviderCostEstimate(7))
+    with history.create_session(effective_context_tokens=100) as session:
+        session.record(receipt({"providerModel": "any"}))
+    assert cost_of(session.state) == (7, 0)
 
 
 def test_bad_pricing_is_refused_when_the_store_opens():

@@ -147,6 +147,12 @@ def test_an_id_can_be_used_again_once_its_call_has_ended(chat):
     assert chat.state.unfinished_tools() == [call("search", "1")]
 
 
+def test_a_batch_may_close_a_call_that_was_open_before_it(chat):
+    chat.record(call("a"))
+    chat.commit_events([Event(2, "", call("b")), Event(3, "", result("a"))])
+    assert chat.state.unfinished_tools() == [call("b")]
+
+
 def test_a_refused_batch_opens_no_call(chat, refused):
     with refused(ConflictError, "tool call '1' is already open"):
         chat.commit_events([Event(1, "", call("a", "1")), Event(2, "", call("a", "1"))])

@@ -30,6 +30,8 @@ from tests.chatend.support import HALF_AN_EMOJI, SYSTEM, USER, exactly, nested, 
 
 MIB = 1024 * 1024
 TOO_LARGE = "is over the limit of 64 MiB; stage it as an object"
+ONLY_A_TOOL = " a tool owner, and no other, has a tool_instance and a slot "
+ONLY_A_SUMMARY = " a summarized representation, and no other, has a text "
 ODD_TEXT = 'nul\0 next\x85 line\u2028 cr\r bom\ufeff emoji\U0001f600 quote" slash\\ del\x7f '
 
 
@@ -139,6 +141,8 @@ def test_a_count_is_an_unsigned_64_bit_integer(chat, count):
         chat.record({"type": "provider_receipt", "manifest_hash": "", "input_tokens": count})
     with raises(InvalidInputError, "event_id must be an integer from 0 to 2**64-1"):
         chat.state.event(count)
+    with raises(InvalidInputError, "box_id must be an integer from 0 to 2**64-1"):
+        chat.state.box_state(count)
 
 
 def test_the_largest_count_is_taken(chat):
@@ -344,10 +348,10 @@ def test_values_read_and_write_the_json_of_the_specification(kind, value, json):
 @pytest.mark.parametrize(
     ("build", "problem"),
     [
-        (lambda: BoxOwner("tool", "a"), "a tool owner, and no other, has a tool_instance and a"),
-        (lambda: BoxOwner("user", "a", "b"), "a tool owner, and no other, has"),
-        (lambda: BoxRepresentation("summarized"), "a summarized representation, and no other"),
-        (lambda: BoxRepresentation("hydrated", "a"), "a summarized representation, and no other"),
+        (lambda: BoxOwner("tool", "a"), ONLY_A_TOOL),
+        (lambda: BoxOwner("user", "a", "b"), ONLY_A_TOOL),
+        (lambda: BoxRepresentation("summarized"), ONLY_A_SUMMARY),
+        (lambda: BoxRepresentation("hydrated", "a"), ONLY_A_SUMMARY),
         (lambda: Note(label="a", vaule=1), "Unexpected keyword"),
         (lambda: BoxContent(objects="pending:1"), "valid list"),
     ],
