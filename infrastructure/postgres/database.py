@@ -145,8 +145,10 @@ def _commit(connection: Connection) -> None:
 def _roll_back(transaction: Transaction) -> None:
     for undo in transaction.on_rollback:
         undo()
-    with suppress(StorageError):  # the pool then closes the connection, to the same effect
-        transaction.connection.script("ROLLBACK")
+    # Past psycopg, which would drop every prepared statement at each refused call. If it fails,
+    # the pool closes the connection, to the same effect.
+    with suppress(psycopg.Error):
+        transaction.connection.pgconn.exec_(b"ROLLBACK")
 
 
 @lru_cache(maxsize=1024)

@@ -46,15 +46,17 @@ _DROP = """
 # The subquery spares an idle poll the walk through sessions that are waiting to be retried.
 _FIRST_DUE = """
     SELECT record FROM {schema}.catalog
-    WHERE due <= $1 AND (SELECT min(due) FROM {schema}.catalog) <= $1
+    WHERE due <= $1
+        AND (SELECT due FROM {schema}.catalog WHERE due IS NOT NULL ORDER BY due LIMIT 1) <= $1
     ORDER BY -age, session_id LIMIT 1
 """
+# A page of each phase, merged. Given an index over all phases, the planner can take it for one.
 _PAGE = """
-    SELECT record FROM {schema}.catalog WHERE (age, session_id) > ($1, $2)
-    ORDER BY age, session_id LIMIT $3
-"""
-_PAGE_OF_PHASE = """
-    SELECT record FROM {schema}.catalog WHERE phase = $4 AND (age, session_id) > ($1, $2)
+    SELECT record FROM unnest($4::text[]) AS wanted, LATERAL (
+        SELECT age, session_id, record FROM {schema}.catalog
+        WHERE phase = wanted AND (age, session_id) > ($1, $2)
+        ORDER BY age, session_id LIMIT $3
+    ) AS page
     ORDER BY age, session_id LIMIT $3
 """
 _ADD_RECEIPT = """
@@ -142,10 +144,9 @@ class PostgresCatalog:
     ) -> list[SessionRecord]:
         age, listed_id = after or _START
         # A cursor can be an archive's ID. Cut at a NUL, it still sorts the same among sessions.
-        page = age, listed_id.partition("\0")[0], limit
-        if phase is None:
-            return _select(self._database, SessionRecord, _PAGE, *page)
-        return _select(self._database, SessionRecord, _PAGE_OF_PHASE, *page, phase.value)
+        start = age, listed_id.partition("\0")[0]
+        phases = [it.value for it in ([phase] if phase else Phase)]
+        return _select(self._database, SessionRecord, _PAGE, *start, limit, phases)
 
     def compactable(self) -> list[str]:
         query = "SELECT session_id FROM {schema}.catalog WHERE compactable ORDER BY age LIMIT $1"

@@ -33,7 +33,8 @@ _SETTINGS = """
         WHERE current_setting('idle_session_timeout', true) <> '0';
 
     -- Every query has its index, and a plan made while a table was small is kept as it grows.
-    SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off;
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off;
+    SET plan_cache_mode = force_generic_plan;
 """
 
 

@@ -183,6 +183,9 @@ class PostgresLogs(_Recorder, Logs):
     def seal(self, session_id: str, length: int) -> None:
         self._write(_SEAL, session_id, length)
 
+    def reopen(self, session_id: str) -> None:
+        self._unfence(session_id)
+
     def unfence(self, session_id: str) -> None:
         self._unfence(session_id)
 

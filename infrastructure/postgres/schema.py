@@ -60,7 +60,6 @@ _TABLES = """
         command_head bytea,
         stop_head bytea
     ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
-    CREATE INDEX ON {schema}.catalog (age, session_id);
     CREATE INDEX ON {schema}.catalog (phase, age, session_id);
     CREATE INDEX ON {schema}.catalog (due) WHERE due IS NOT NULL;
     CREATE INDEX ON {schema}.catalog ((-age), session_id, due) WHERE due IS NOT NULL;

@@ -1,7 +1,6 @@
-"""A worker for `test_chaos`. It prints a line for each write that was acknowledged to it."""
+"""A worker for `test_chaos`. It adds a line to a file for each acknowledged write."""
 
-import os
-import sys
+import random
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -18,41 +17,36 @@ from kcode_session_history import (
 from kcode_session_history.chatend import BoxOwner
 
 
-def acknowledge(*words):
-    os.write(1, f"{' '.join(words)}\n".encode())
+def run(url, acknowledgements):
+    def acknowledge(*words):
+        with open(acknowledgements, "a") as file:
+            file.write(f"{' '.join(words)}\n")
 
+    def write(session):
+        text = uuid4().hex
+        session.create_box("Work", BoxOwner.KENNEDY, text)
+        acknowledge("wrote", session.id, text)
 
-def write(session):
-    text = uuid4().hex
-    session.create_box("Work", BoxOwner.KENNEDY, text)
-    acknowledge("wrote", session.id, text)
+    def answer(command):
+        id = command.conversation_id
+        with suppress(ConflictError, NotFoundError), history.processing(command.id):
+            if history.get(id).phase == "active":
+                with history.open_session(id) as session:
+                    write(session)
+                history.request_ingress(id)
 
-
-def answer(history, command):
-    id = command.conversation_id
-    with history.processing(command.id):
-        if history.get(id).phase == "active":
-            with history.open_session(id) as session:
-                write(session)
-            history.request_ingress(id)
-
-
-def work(history):
+    history = None
+    while history is None:
+        time.sleep(0.05)
+        with suppress(StorageError):
+            history = SessionHistory.open(url, retry_policy=RetryPolicy(20, timedelta(0)))
     ingress = IngressWorker(history, lambda job: write(job.session))
     while True:
-        with suppress(StorageError, ConflictError, NotFoundError):
-            if result := ingress.step():
+        with suppress(StorageError):
+            while result := ingress.step():
                 if result.receipt:
                     acknowledge("completed", result.session_id, result.receipt.session_object_id)
-                continue
-            if commands := history.claimable_commands():
-                answer(history, commands[os.getpid() % len(commands)])
-                continue
-        time.sleep(0.02)
-
-
-if __name__ == "__main__":
-    while True:
-        with suppress(StorageError):
-            work(SessionHistory.open(sys.argv[1], retry_policy=RetryPolicy(delay=timedelta(0))))
-        time.sleep(0.05)
+            commands = history.claimable_commands()
+            for command in random.sample(commands, min(len(commands), 5)):
+                answer(command)
+        time.sleep(0.2)

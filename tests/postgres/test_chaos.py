@@ -1,37 +1,39 @@
 """Workers are killed and the server crashes, and no work is lost or completed twice."""
 
-import subprocess
-import sys
+import multiprocessing
 import time
-from pathlib import Path
 
 from kcode_session_history import SessionHistory
+from tests.postgres import chaos_worker
 
 SESSIONS = 200
-KILL_AT = range(15, SESSIONS, 25)
-CRASH_AT = (50, 130)
+KILL_AT = range(10, SESSIONS - 20, 15)
+CRASH_AT = (50, 125)
 
 
 def test_each_session_completes_exactly_once(own_cluster, tmp_path):
+    # Forked from a process that has the imports done, a new worker is at work at once.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["__main__", chaos_worker.__name__])
+    acknowledged = tmp_path / "acknowledged"
+
     def start_worker():
-        script = Path(__file__).with_name("chaos_worker.py")
-        return subprocess.Popen([sys.executable, script, own_cluster.url], stdout=acknowledged)
+        worker = processes.Process(target=chaos_worker.run, args=(own_cluster.url, acknowledged))
+        worker.start()
+        return worker
 
     def kill(worker):
-        assert worker.poll() is None, "a worker died by itself"
+        assert worker.is_alive(), "a worker died by itself"
         worker.kill()
-        worker.wait()
+        worker.join()
 
     def wait_for(count):
         deadline = time.monotonic() + 60
         while len(history.receipts()) < count:
             assert time.monotonic() < deadline, "the workers are stuck"
-            time.sleep(0.05)
+            time.sleep(0.2)
 
-    with (
-        SessionHistory.open(own_cluster.url) as history,
-        (tmp_path / "acknowledged").open("a") as acknowledged,
-    ):
+    with SessionHistory.open(own_cluster.url) as history:
         ids = [history.create_session(effective_context_tokens=9000).id for _ in range(SESSIONS)]
         for id in ids:
             history.enqueue_command(id, idempotency_id="1", kind="message")
@@ -49,15 +51,15 @@ def test_each_session_completes_exactly_once(own_cluster, tmp_path):
         finally:
             for worker in workers:
                 worker.kill()
-                worker.wait()
+                worker.join()
 
         receipts = history.receipts()
         assert sorted(receipt.session_id for receipt in receipts) == sorted(ids)
         assert {row.phase for row in history.summaries()} == {"complete"}
         archive_ids = {receipt.session_id: receipt.session_object_id for receipt in receipts}
-        lines = [line.split() for line in (tmp_path / "acknowledged").read_text().splitlines()]
+        lines = [line.split() for line in acknowledged.read_text().splitlines()]
         completed = [(id, archive_id) for verb, id, archive_id in lines if verb == "completed"]
-        assert len(completed) == len(set(completed)) >= SESSIONS - len(KILL_AT) - 4 * 3
+        assert len(completed) == len(set(completed)) >= SESSIONS - len(KILL_AT) - len(CRASH_AT) - 1
         assert set(completed) <= set(archive_ids.items())
         written = [(id, text) for verb, id, text in lines if verb == "wrote"]
         assert len(written) >= 2 * SESSIONS
