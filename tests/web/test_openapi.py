@@ -14,7 +14,7 @@ HISTORY = SessionHistory.in_memory()
 SCHEMA = schemathesis.openapi.from_asgi("/openapi.json", create_app(HISTORY))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def known():
     """Real values for the paths, since made-up ones would all end in 404."""
     sessions = [chat(HISTORY, "When?") for _ in range(4)]
@@ -31,7 +31,7 @@ def test_the_document_has_every_route():
 
 @SCHEMA.parametrize()
 @SCHEMA.given(data=st.data())
-@settings(max_examples=max(10, settings().max_examples // 4))
+@settings(max_examples=settings().max_examples // 2)
 def test_no_request_gets_a_server_error(data, case, known):
     for name, made_up in (case.path_parameters or {}).items():
         case.path_parameters[name] = data.draw(st.sampled_from([*known[name], made_up]))

@@ -211,3 +211,13 @@ def test_errors_keep_their_form_in_a_host_application():
 def test_a_bad_setting_is_refused_at_once(memory):
     with pytest.raises(InvalidInputError, match="effective_context_tokens"):
         create_router(memory, effective_context_tokens=0)
+
+
+def test_no_store_fails_on_an_odd_name(session, client):
+    for name in ("%00", "%F0%9F%8C%8A", "%ED%A0%BD", "..%5C", "'%25", "a" * 3000):
+        for path in (f"{ROUTES}/{name}", f"/api/v1/session-history/{name}"):
+            assert error_of(client.get(path))[0] in (400, 404), path
+        assert error_of(client.get(f"/inspector/log?id={name}"))[0] in (400, 404)
+        assert client.get(f"/inspector/find?prefix={name}").json() == []
+        assert client.get(f"{ROUTES}/summaries?after=1:{name}").status_code in (200, 400)
+    assert error_of(client.get(f"/inspector/input?id={session.id}&at=1")) == (404, "not_found")
