@@ -9,11 +9,17 @@ from pydantic import BaseModel
 from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.boxes import BoxContent, BoxOwner
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.events import BoxRetired, ToolCompleted, ToolInvoked
+from kcode_session_history.domain.chatend.events import (
+    BoxCreated,
+    BoxRetired,
+    ToolCompleted,
+    ToolInvoked,
+    trusted_event,
+)
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.checks import require_count, require_filled, require_list
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.domain.json_values import MAX_DEPTH, freeze
+from kcode_session_history.domain.json_values import MAX_DEPTH, freeze, freeze_parsed
 from kcode_session_history.domain.messages import formats, stored
 from kcode_session_history.domain.messages.parts import Call, Reading, Result
 from kcode_session_history.domain.messages.transcript import (
@@ -22,7 +28,9 @@ from kcode_session_history.domain.messages.transcript import (
     Transcript,
     transcript_of,
 )
+from kcode_session_history.domain.values import NOTHING, unchecked
 
+_content, _box_created = unchecked(BoxContent), unchecked(BoxCreated)
 _BOXES = {
     "system": ("System message", BoxOwner.SYSTEM),
     "developer": ("Developer message", BoxOwner.SYSTEM),
@@ -64,14 +72,17 @@ def add_messages(
 def add_message(
     draft: Draft, item: Any, format: str, *, strict: bool = True, pinned: bool = False
 ) -> BoxId:
-    """Add a message's box, then an event for each call that it opens or closes."""
-    if strict and (problem := formats.problem(item, format)):
-        raise InvalidInputError(problem)
+    """Add the box of a message from `as_json`, then an event for each call that it touches."""
     reading = formats.read(item, format)
+    if strict and (problem := formats.problem(item, format, reading)):
+        raise InvalidInputError(problem)
     text, record = stored.pack(item, format, reading)
     metadata = {stored.KEY: record, "pinned": True} if pinned else {stored.KEY: record}
-    name, owner = _box_for(reading, draft.next_id)
-    box_id = draft.create_box(name, owner, BoxContent(text=text, metadata=metadata))
+    # Every piece of it has been checked, and a second walk would double the cost of a turn.
+    content = _content(text, NOTHING, freeze_parsed(metadata))
+    box_id = draft.next_id
+    created = _box_created("box_created", box_id, *_box_for(reading, box_id), content)
+    draft.events.append(trusted_event(box_id, draft.recorded_at, created))
     for part in reading.parts:
         if isinstance(part, Call):
             if strict or part.id not in draft.calls.identified:

@@ -79,15 +79,22 @@ def _values(text: str) -> Iterator[_Found]:
         try:
             value, end = _decode(text, offset)
         except json.JSONDecodeError as error:
-            line_start = max(text.rfind(end, 0, error.pos) for end in "\r\n")
-            cause = f"{error.msg.removesuffix(' at')} at column {error.pos - line_start}"
-            raise _bad(text, error.pos, f"not valid JSON: {cause}") from None
+            raise _bad(text, error.pos, f"not valid JSON: {_cause(text, error)}") from None
         except RecursionError:
             raise _bad(text, offset, "the JSON is nested too deeply") from None
         except ValueError:
             raise _bad(text, offset, "a number has too many digits") from None
         yield _Found(value, offset)
         offset = end
+
+
+def _cause(text: str, error: json.JSONDecodeError) -> str:
+    found = _LINE_END.split(text[error.pos : error.pos + 20])[0]
+    if found.startswith(("]", "}")) and text[: error.pos].rstrip().endswith(","):
+        return f"a comma comes before the closing {found[0]}"
+    column = error.pos - max(text.rfind(end, 0, error.pos) for end in "\r\n")
+    place = f"column {column}, before {found!r}" if found else "the end of the line"
+    return f"{error.msg.removesuffix(' at')} at {place}"
 
 
 def _list_key(found: _Found) -> str | None:

@@ -48,20 +48,27 @@ def rendition(entry: Entry, format: str) -> Rendition:
     """Give an entry in a format."""
     known: Rendition | None = entry.rendition
     if known is None or known.format != format:
-        dialect = DIALECTS[format]
-        if entry.format == format:
-            items = [entry.item] if isinstance(entry.item, dict) else []
-        else:
-            items = dialect.write(entry.reading)
-        known = entry.rendition = Rendition(format, items, len(to_json(items)) - 1, 0)
-        if not items:
-            known.size = 0
-        elif any(type(part) is Media for part in flattened(entry.reading.parts)):
-            for part in flattened(part for item in items for part in dialect.read(item).parts):
-                if isinstance(part, Media):
-                    known.size -= len(part.data or part.url)
-                    known.media += 1
+        known = entry.rendition = _render(entry, format)
     return known
+
+
+def _render(entry: Entry, format: str) -> Rendition:
+    role, parts = entry.reading.role, entry.reading.parts
+    text = parts[0].text if len(parts) == 1 and type(parts[0]) is Text else None
+    if entry.format == format:
+        items = [entry.item] if isinstance(entry.item, dict) else []
+    elif text and not text.isspace() and role in ("user", "assistant"):
+        items = [{"role": role, "content": text}]  # the commonest case, and the same in each format
+    else:
+        items = DIALECTS[format].write(entry.reading)
+    sent = Rendition(format, items, len(to_json(items)) - 1 if items else 0, 0)
+    if text is None and Media in map(type, flattened(parts)):
+        for item in items:
+            for part in flattened(DIALECTS[format].read(item).parts):
+                if isinstance(part, Media):
+                    sent.size -= len(part.data or part.url)
+                    sent.media += 1
+    return sent
 
 
 class Export:

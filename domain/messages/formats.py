@@ -4,10 +4,12 @@ from typing import Literal, Protocol, TypeAlias
 
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.messages import anthropic, openai_chat, openai_responses
-from kcode_session_history.domain.messages.parts import Item, Reading, unknown
+from kcode_session_history.domain.messages.parts import Item, Other, Reading, flattened, unknown
 
 MessageFormat: TypeAlias = Literal["openai-chat", "openai-responses", "anthropic"]
 """OpenAI Chat Completions, OpenAI Responses, or Anthropic Messages."""
+
+_TEXT_TYPES = ("text", "input_text", "output_text")
 
 
 class Dialect(Protocol):
@@ -68,15 +70,16 @@ def telltale(item: Item) -> tuple[str, str] | None:
     return None
 
 
-def problem(item: object, format: str) -> str | None:
+def problem(item: object, format: str, reading: Reading) -> str | None:
     """Say what is wrong with a message. Keys and types that nobody knows are not wrong."""
     if not isinstance(item, dict):
         return f"a message must be an object, not {type(item).__name__}"
-    dialect = DIALECTS[format]
     if (sign := telltale(item)) and sign[0] != format:
         return f"{sign[1]} belongs to the format {sign[0]}, not {format}"
     content = item.get("content") if "role" in item else None
     is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
     if not is_parts and not isinstance(content, str | None):
         return "content must be text or a list of objects"
-    return dialect.problem(item, dialect.read(item))
+    if any(type(part) is Other and part.label in _TEXT_TYPES for part in flattened(reading.parts)):
+        return "a text part has no text"
+    return DIALECTS[format].problem(item, reading)

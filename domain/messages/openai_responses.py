@@ -119,7 +119,7 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
             return {**item, "input": body}
         case [Call(portable=True)]:
             return {**item, "arguments": json_text({"note": body})}
-        case [Result(portable=portable)] if portable or isinstance(item.get("output"), str):
+        case [Result(portable=True)]:
             return {**item, "output": body}
     if item.get("type", "message") != "message" or "role" not in item:
         return {"role": "user" if reading.role == "tool" else reading.role, "content": body}

@@ -1,17 +1,24 @@
 """Turns a provider's usage object into a receipt that is anchored to the input as it was sent."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import BaseModel
+
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.aggregate import Aggregate
-from kcode_session_history.domain.chatend.cost import Pricing, ProviderTokenUsage
+from kcode_session_history.domain.chatend.cost import (
+    Pricing,
+    ProviderCostEstimate,
+    ProviderTokenUsage,
+)
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.evolve import Ledger
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.projection import SEPARATOR, item_text
 from kcode_session_history.domain.chatend.tokens import byte_length, raw_tokens
-from kcode_session_history.domain.checks import require_count, require_filled, validating
+from kcode_session_history.domain.checks import coerce, require_count, require_filled, validating
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.domain.messages.decide import as_json
 from kcode_session_history.domain.messages.export import Export
@@ -42,9 +49,10 @@ class Usage:
 @validating
 def read_usage(given: object, model: str | None, pricing: Pricing) -> Usage:
     """Understand and price a usage object, or the response that holds one."""
+    response = dict(given) if isinstance(given, BaseModel) else given
+    if isinstance(response, Mapping) and "usage" in response:
+        model, given = response.get("model") if model is None else model, response["usage"]
     usage = as_json(given, "usage")
-    if isinstance(usage, dict) and "usage" in usage:
-        model, usage = usage.get("model") if model is None else model, usage["usage"]
     if not isinstance(usage, dict):
         raise InvalidInputError(f"usage must be an object, not {type(usage).__name__}")
     inputs, outputs = _inputs(usage), _count(usage, "completion_tokens", "output_tokens")
@@ -170,6 +178,7 @@ def _priced(tokens: ProviderTokenUsage, model: str | None, pricing: Pricing) -> 
         return {}
     fields: dict[str, Any] = {"providerModel": require_filled(model, "model")}
     if pricing.estimator and (estimate := pricing.estimator(model, tokens)):
+        estimate = coerce(ProviderCostEstimate, estimate)
         fields["estimatedCostUsdNanos"] = estimate.usd_nanos
         fields["costAccuracy"] = estimate.accuracy
         fields["pricingVersion"] = estimate.pricing_version

@@ -193,6 +193,16 @@ def test_an_image_costs_what_is_stated_whatever_its_bytes(scratch, format):
     assert scratch.fit(1000, format=format, summarize=pytest.fail).tokens_after < 100
 
 
+@pytest.mark.parametrize("large", ["operation", "output"])
+def test_a_patch_and_its_output_go_together(scratch, large):
+    patch = {"type": "apply_patch_call", "call_id": "a", "operation": ""}
+    done = {"type": "apply_patch_call_output", "call_id": "a", "output": ""}
+    items = [item | {large: words(1000)} if large in item else item for item in (patch, done)]
+    scratch.add_messages(items, format=RESPONSES)
+    scratch.fit(500, format=RESPONSES)
+    assert [item["role"] for item in scratch.state.stored_messages()] == ["assistant", "user"]
+
+
 def test_a_built_in_call_and_its_screenshot_go_together(scratch):
     click = {"type": "computer_call", "id": "cu_1", "call_id": "a", "action": {"type": "wait"}}
     shot = {"type": "computer_screenshot", "image_url": IMAGE}

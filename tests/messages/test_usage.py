@@ -79,6 +79,15 @@ def test_the_estimators_price_is_kept_in_the_receipt(open_history):
     assert (status.estimated_cost_usd_nanos, status.unpriced_provider_calls) == (70, 1)
 
 
+def test_a_whole_reply_gives_its_usage_and_its_model(scratch):
+    from anthropic.types import Message
+
+    reply = Message(id="m", model="m-1", type="message", usage=USAGE, **assistant([]))
+    scratch.record_usage(reply)
+    assert receipt(scratch).input_tokens == 5000
+    assert receipt(scratch).provider_data["providerModel"] == "m-1"
+
+
 def test_a_sum_over_several_requests_counts_whole_but_only_the_last_anchors(scratch):
     requests = [{"input_tokens": 400}, {"input_tokens": 600}]
     scratch.record_usage({"requests": 2, "input_tokens": 1000, "request_usage_entries": requests})
