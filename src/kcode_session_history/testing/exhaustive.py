@@ -91,7 +91,8 @@ def _cases(machine: type[Machine]) -> list[Case]:
         {str(event.id) for state in machine.states for event in state.transitions.unique_events}
     )
     cases = []
-    for state, trigger, *holds in product(states, triggers, *[(False, True)] * len(machine.facts)):
+    combinations = product((False, True), repeat=len(machine.facts))
+    for state, trigger, holds in product(states, triggers, combinations):
         facts = dict(zip(machine.facts, holds, strict=True))
         target = advance(machine, state, trigger, **facts)
         cases.append(Case(state, trigger, frozenset(filter(facts.get, facts)), target))

@@ -1,7 +1,8 @@
 """Hypothesis strategies for the public values, for valid logs, and for sessions in any phase."""
 
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from hypothesis import strategies as st
 from hypothesis.strategies import DrawFn, SearchStrategy
@@ -22,6 +23,8 @@ from kcode_session_history import chatend as c
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
 from kcode_session_history.testing.model.log import ModelLog
 from kcode_session_history.testing.plans import SessionPlan
+
+T = TypeVar("T")
 
 _AWKWARD = ["\0", "a\r\nb\n", "\x85\u2028", "\ufeffé🙂", "[box updated]", '"\\']
 _LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
@@ -178,36 +181,55 @@ _STANDALONE, _CONTENT, _SUMMARY = standalone_kinds(), box_contents(), summaries(
 _TOOL = st.sampled_from(["editor", "browser"])
 
 
-@st.composite
+_CONSTANT_OWNER = box_owners(tools=False)
+
+
 def _next_kind(draw: DrawFn, log: ModelLog) -> c.EventKind:
-    at, tool = log.next_id, draw(_TOOL)
-    owners = box_owners(tools=False) | st.just(c.BoxOwner.tool(tool, f"slot {at}"))
-    call = {"tool_instance": st.just(tool), "tool_name": _NAME, "arguments": _JSON}
-    layout = st.permutations(log.active(tool))
-    choices: list[SearchStrategy[c.EventKind]] = [
-        st.builds(c.BoxCreated, box_id=st.just(at), name=_NAME, owner=owners, content=_CONTENT),
-        _STANDALONE,
-        st.just(log.allocation(c.PendingKind.NODE)),
-        st.builds(c.ToolInvoked, **call, invocation_id=st.sampled_from([f"call {at}", None])),
-        st.builds(c.ToolLayoutChanged, tool_instance=st.just(tool), box_ids=layout),
+    # Plain functions: making a strategy for each choice would take longer than all the rest.
+    at, active = log.next_id, log.active()
+
+    def pick(items: Sequence[T]) -> T:
+        return items[draw(st.integers(0, len(items) - 1))]
+
+    def create() -> c.EventKind:
+        slot = draw(st.booleans())
+        owner = c.BoxOwner.tool(draw(_TOOL), f"slot {at}") if slot else draw(_CONSTANT_OWNER)
+        return c.BoxCreated(box_id=at, name=draw(_NAME), owner=owner, content=draw(_CONTENT))
+
+    def lay_out() -> c.EventKind:
+        tool = draw(_TOOL)
+        boxes = draw(st.permutations(log.active(tool)))
+        return c.ToolLayoutChanged(tool_instance=tool, box_ids=boxes)
+
+    choices: list[Callable[[], c.EventKind]] = [
+        *[create] * 2,
+        *[lambda: draw(_STANDALONE)] * 4,
+        lay_out,
+        lambda: log.allocation(c.PendingKind.NODE),
+        lambda: c.ToolInvoked(
+            tool_instance=draw(_TOOL),
+            tool_name=draw(_NAME),
+            arguments=draw(_JSON),
+            invocation_id=pick([f"call {at}", None]),
+        ),
     ]
-    if log.active():
-        box = st.sampled_from(log.active())
+    if active:
         choices += [
-            st.builds(c.CanonicalUpdated, box_id=box, content=_CONTENT),
-            st.builds(c.BoxRenamed, box_id=box, name=_NAME),
-            st.builds(c.BoxSummarized, box_id=box, text=_SUMMARY),
-            *(st.builds(it, box_id=box) for it in (c.BoxDehydrated, c.BoxRehydrated, c.BoxRetired)),
+            lambda: c.CanonicalUpdated(box_id=pick(active), content=draw(_CONTENT)),
+            lambda: c.BoxRenamed(box_id=pick(active), name=draw(_NAME)),
+            lambda: c.BoxSummarized(box_id=pick(active), text=draw(_SUMMARY)),
+            lambda: c.BoxDehydrated(box_id=pick(active)),
+            lambda: c.BoxRehydrated(box_id=pick(active)),
+            lambda: c.BoxRetired(box_id=pick(active)),
         ]
     if log.calls:
-        choices.append(st.builds(_completion, st.sampled_from(log.calls), _JSON))
+        choices.append(lambda: _completion(pick(log.calls), draw(_JSON)))
     if log.terminated:
-        choices.append(st.just(c.HistoryIngressStarted()))
+        choices.append(c.HistoryIngressStarted)
     if log.events:
-        earlier = st.integers(1, at - 1)
-        choices.append(st.builds(c.HistoryEventInspected, source_event=earlier))
-        choices.append(st.builds(c.HistoryEventReleased, source_event=earlier))
-    return draw(draw(st.sampled_from(choices)))
+        choices.append(lambda: c.HistoryEventInspected(source_event=pick(log.events).id))
+        choices.append(lambda: c.HistoryEventReleased(source_event=pick(log.events).id))
+    return pick(choices)()
 
 
 def _completion(call: c.ToolInvoked, outcome: Any) -> c.ToolCompleted:
@@ -224,7 +246,7 @@ def event_sequences(draw: DrawFn, min_size: int = 1, max_size: int = 20) -> list
     """Valid logs, numbered from 1, as `commit_events` takes them. They stage no objects."""
     log = ModelLog()
     for _ in range(draw(st.integers(min_size, max_size))):
-        log.append(draw(_next_kind(log)), draw(_TIME))
+        log.append(_next_kind(draw, log), draw(_TIME))
     return log.events
 
 
@@ -261,6 +283,11 @@ def box_states() -> SearchStrategy[c.BoxState]:
     return boxes.filter(len).flatmap(st.sampled_from)
 
 
+def _records(kind: Callable[..., T], **fields: SearchStrategy[Any]) -> SearchStrategy[T]:
+    # `builds` would take the camelCase aliases for missing arguments, and make up values for them.
+    return st.fixed_dictionaries(fields).map(lambda values: kind(**values))
+
+
 def retry_policies() -> SearchStrategy[RetryPolicy]:
     """Budgets of attempts."""
     delays = st.timedeltas(timedelta(0), timedelta(days=1))
@@ -270,7 +297,7 @@ def retry_policies() -> SearchStrategy[RetryPolicy]:
 def ingress_failures() -> SearchStrategy[IngressFailure]:
     """Diagnostics of failed attempts."""
     code = st.sampled_from([None, "timeout", "input_too_large"])
-    return st.builds(
+    return _records(
         IngressFailure, attempt=st.integers(1, 5), at=_TIME, stage=_NAME, code=code, message=_TEXT
     )
 
@@ -287,7 +314,7 @@ def session_records(phase: Phase | str | None = None) -> SearchStrategy[SessionR
 
 def session_commands() -> SearchStrategy[SessionCommand]:
     """Commands, in any status."""
-    return st.builds(
+    return _records(
         SessionCommand,
         id=_UUID,
         conversation_id=_UUID,
@@ -303,7 +330,7 @@ def session_commands() -> SearchStrategy[SessionCommand]:
 
 def stop_requests() -> SearchStrategy[StopRequest]:
     """Pending stops, of any scope."""
-    return st.builds(
+    return _records(
         StopRequest,
         id=_UUID,
         session_id=_UUID,
@@ -316,7 +343,7 @@ def stop_requests() -> SearchStrategy[StopRequest]:
 def completion_receipts() -> SearchStrategy[CompletionReceipt]:
     """Receipts as an outside archive would give them."""
     mappings = st.dictionaries(pending_ids().map(str), _UUID, max_size=2)
-    return st.builds(
+    return _records(
         CompletionReceipt,
         transaction_id=st.none() | _UUID,
         session_object_id=_UUID,

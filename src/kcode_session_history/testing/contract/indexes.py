@@ -44,13 +44,14 @@ class IndexContract(Contract):
         history, other = stores.history(), stores.history()
         old = sorted(start(history, key) for key in "abc")
         stores.clock.advance(1)
-        new = [start(history, "d"), *(history.finish(start(history, key)) for key in "ef")]
-        new_ids = [it if isinstance(it, str) else it.session_object_id for it in new]
-        paged, after = [], None
+        new = [start(history, "d")]
+        new += [history.finish(start(history, key)).session_object_id for key in "ef"]
+        paged: list[str] = []
+        after = None
         for _ in range(3):
             rows = other.summaries(limit=2, after=after)
             paged, after = [*paged, *(row.id for row in rows)], rows[-1].cursor
-        assert paged == [row.id for row in other.summaries()] == sorted(new_ids) + old
+        assert paged == [row.id for row in other.summaries()] == sorted(new) + old
         assert [row.id for row in other.summaries(phase=Phase.ACTIVE)] == [new[0], *old]
 
     def test_the_heads_follow_each_change(self, stores: Connections) -> None:

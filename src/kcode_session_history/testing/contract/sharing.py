@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import nullcontext, suppress
 from threading import Barrier
 from typing import TypeVar
 
@@ -48,9 +48,9 @@ class SharingContract(Contract):
         session_id, inside = start(stores.history()), []
 
         def hold(store: Store) -> int:
-            lock: AbstractContextManager[object]
             lock = store.named_lock("lane") if named else store.lock(session_id)
-            with lock, store.lock(session_id) if not named else suppress():
+            nested = nullcontext() if named else store.lock(session_id)
+            with lock, nested:
                 inside.append(store)
                 time.sleep(0.02)
                 count = len(inside)

@@ -14,6 +14,7 @@ from kcode_session_history.testing.machine.comparing import COMMAND_FIELDS, STOP
 
 _KEYS = st.sampled_from("abcde")
 _JSON = strategies.json_values()
+_ACTIVE = sessions(lambda session: session.phase == "active")
 _QUEUED = sessions(lambda session: session.unfinished())
 _OFFSETS = st.sampled_from([0, 0, 0, 1, -1])
 """How far from the head of its queue a command or a stop is."""
@@ -28,7 +29,7 @@ class QueueRules(Workers):
 
     @rule(
         worker=WORKERS,
-        session=sessions(lambda it: it.phase == "active"),
+        session=_ACTIVE,
         key=_KEYS,
         kind=st.sampled_from(["message", "retry", "end"]),
         text=_JSON,
@@ -64,6 +65,14 @@ class QueueRules(Workers):
         """Claim the head of a queue, and complete it."""
         self.claim_command(worker, session, 0)
         self.complete_command(session, 0, True, outcome)
+
+    @rule(worker=WORKERS, session=_ACTIVE, key=_KEYS, killed=st.booleans())
+    def take_a_message(self, worker: int, session: int, key: str, killed: bool) -> None:
+        """Queue a message and claim the head, and perhaps die with it in hand."""
+        self.enqueue_command(worker, session, key, "message", "Hello")
+        self.claim_command(worker, session, 0)
+        if killed:
+            self.kill(worker)
 
     @rule(worker=WORKERS, session=_QUEUED, key=_KEYS, scope=st.none() | st.sampled_from(StopScope))
     def request_stop(self, worker: int, session: int, key: str, scope: StopScope | None) -> None:

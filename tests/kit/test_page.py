@@ -1,0 +1,47 @@
+"""The tests that docs/testing.md shows do what it says."""
+
+import re
+
+import pytest
+
+from tests.kit.support import run
+from tests.test_docs import ROOT, code_of
+
+PAGE = ROOT / "docs" / "testing.md"
+
+
+@pytest.fixture
+def page():
+    names = {"__name__": "page"}
+    exec(code_of(PAGE), names)
+    return names
+
+
+def block(kind, containing):
+    blocks = re.findall(rf"^```{kind}\n(.*?)^```", PAGE.read_text(), re.M | re.S)
+    return next(text for text in blocks if containing in text)
+
+
+def test_the_small_tests_pass(page, session_history_each, session_history_clock):
+    page["test_a_failure_waits_15_seconds"](session_history_each, session_history_clock)
+    page["test_only_a_change_to_an_active_box_is_written"]()
+    page["test_the_fifth_failure_is_terminal"]()
+
+
+def test_the_property_holds(page):
+    page["test_a_session_can_be_read_in_any_phase"]()
+
+
+def test_the_machine_finds_the_planted_bug(page):
+    with pytest.raises(AssertionError, match="a command waits"):
+        run(page["ServedMachine"], 300)
+
+
+def test_the_story_fails_until_the_bug_is_fixed(page):
+    story = "\n".join(re.findall(r"^state.*", block("text", "state.serve()"), re.M))
+    with pytest.raises(AssertionError, match="a command waits"):
+        exec(story, page)
+    page["state"].teardown()
+    exec(block("python notest", "waiting_commands"), page)
+    exec(story, page)
+    run(page["ServedMachine"], 10)
