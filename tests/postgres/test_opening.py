@@ -87,6 +87,16 @@ def test_a_commit_waits_for_the_disk_even_where_that_is_turned_off(postgres_url)
     store.close()
 
 
+def test_the_server_is_told_to_give_up_on_a_silent_host_after_25_seconds(postgres_url):
+    store = PostgresStore(postgres_url)
+    idle, interval, count = (
+        int(store.database.value(f"SHOW tcp_keepalives_{name}"))
+        for name in ("idle", "interval", "count")
+    )
+    store.close()
+    assert idle + interval * count == 25
+
+
 def test_access_follows_the_servers_rules(own_cluster):
     url = own_cluster.url
     assert "SSL" in refusal(StorageError, with_parameters(url, sslmode="require"))
