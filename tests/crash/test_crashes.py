@@ -1,6 +1,7 @@
 """The crash proof. To see its counts, run it with `-rP`."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,12 @@ def test_the_proof_reaches_every_sync_in_the_source():
     ]
     assert len(callers) > 10
     assert missed == []
+
+
+def test_each_test_that_the_reliability_page_cites_exists():
+    tests = Path(__file__).parents[1]
+    page = (tests.parent / "docs/reliability.md").read_text()
+    cited = re.findall(r"`([\w/]+\.py)::(\w+)`", page)
+    assert cited
+    assert [name for path, name in cited if f"def {name}(" not in (tests / path).read_text()] == []
+    assert f"syncs in {len(SYNCS) + len(SALVAGE_SYNCS)} places" in page
