@@ -55,6 +55,9 @@ class Stream(Application[str], Generic[W, R]):
         self._parts = codec, recorder
         super().__init__()
 
+    def __del__(self) -> None:
+        """Do nothing. The store has its own owner, and the library's finalizer can fail at exit."""
+
     def construct_env(self, name: str, env: EnvType | None = None) -> Environment:
         """Ignore the process's variables: they belong to the host's own applications."""
         return Environment(name, {})

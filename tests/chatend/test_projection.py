@@ -198,3 +198,12 @@ def test_the_past_is_detached_and_shows_the_time_of_its_last_event(memory, refus
         chat.state.at(6)
     with refused(InvalidInputError, "event_id must be an integer from 0 to 2**64-1"):
         chat.state.at(-1)
+
+
+def test_a_write_rebuilds_only_the_part_of_the_projection_that_it_touches(chat):
+    for _ in range(100):
+        chat.create_box("a", SYSTEM, "")
+    before = chat.state.projection().items
+    chat.update_box(1, "new")
+    after = chat.state.projection().items
+    assert (after[0].marker, after[50] is before[50]) == (True, True)

@@ -1,0 +1,77 @@
+"""The package as users get it. The install test needs git and a package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["domain", "application", "infrastructure"]
+OPTIONAL = ["agents", "fastapi", "hypothesis", "psycopg", "pydantic_ai", "pytest", "starlette"]
+
+
+def run(*command, cwd):
+    env = {
+        key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "GIT_"))
+    }
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def commit_a_copy(repository):
+    """Make a repository of the sources as they are now, committed or not."""
+    caches = shutil.ignore_patterns("__pycache__")
+    for name in "src", *LAYERS:
+        shutil.copytree(ROOT / name, repository / name, symlinks=True, ignore=caches)
+    for name in "pyproject.toml", "README.md", "LICENSE", ".gitignore":
+        shutil.copy(ROOT / name, repository)
+    settings = ["-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for command in ["init"], ["add", "."], [*settings, "commit", "--message", "Copy"]:
+        run("git", *command, cwd=repository)
+
+
+def test_a_plain_install_from_a_wheel_or_a_git_url_runs_the_demo(tmp_path):
+    repository, python = tmp_path / "repository", tmp_path / "venv" / "bin" / "python"
+    commit_a_copy(repository)
+    venv.create(tmp_path / "venv", symlinks=True)
+
+    def pip(*arguments):
+        run(sys.executable, "-m", "pip", "--python", python, *arguments, cwd=tmp_path)
+
+    def check_install():
+        demo = run(python, "-m", "kcode_session_history", "demo", cwd=tmp_path)
+        assert "[current context size: " in demo
+        assert "demo" in run(python.with_name("session-history"), "--help", cwd=tmp_path)
+        (package,) = tmp_path.glob("venv/lib/*/site-packages/kcode_session_history")
+        assert {"py.typed", *LAYERS} <= set(os.listdir(package))
+        assert {*LAYERS, *OPTIONAL}.isdisjoint(os.listdir(package.parent))
+
+    pip("wheel", "--no-deps", repository)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert len(archive.namelist()) == len(set(archive.namelist()))
+    pip("install", "--no-compile", wheel)
+    check_install()
+
+    pip("uninstall", "--yes", "kcode-session-history")
+    pip("install", "--no-compile", f"git+{repository.as_uri()}")
+    check_install()
+
+
+def test_using_the_package_loads_no_web_framework_test_library_or_command_line(tmp_path):
+    program = """
+import sys
+from kcode_session_history import *
+from kcode_session_history import chatend, integration
+
+history = SessionHistory.open("data")
+history.finish(history.create_session(effective_context_tokens=100).id)
+print(*sys.modules)
+"""
+    loaded = set(run(sys.executable, "-c", program, cwd=tmp_path).split())
+    assert "kcode_session_history.wiring" in loaded
+    assert loaded & {*OPTIONAL, "click", "uvicorn"} == set()
