@@ -58,6 +58,7 @@ class Commands(Service):
     def command_heads(self) -> list[SessionCommand]:
         """List each session's earliest unfinished command, oldest first. Idle, it costs little."""
         heads = self._controls.catalog().command_heads()
+        heads = [head for head in heads if head.conversation_id not in self._controls.damaged]
         return sorted(heads, key=lambda head: (instant(head.created_at), head.id))
 
     def claimable_commands(self) -> list[SessionCommand]:

@@ -1,6 +1,7 @@
 """Completes sessions. Nothing is deleted until the archive and the receipt are durable."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from kcode_session_history.application.archives import archive_chunks
@@ -8,7 +9,12 @@ from kcode_session_history.application.final_records import ArchivedObject, Fina
 from kcode_session_history.application.lifecycle import LANE, Lifecycle, require_claimed
 from kcode_session_history.application.open_log import OpenLog
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.checks import require_id, require_seconds, validating
+from kcode_session_history.domain.checks import (
+    require_filled,
+    require_id,
+    require_seconds,
+    validating,
+)
 from kcode_session_history.domain.control import checkpoints, lifecycle, receipts
 from kcode_session_history.domain.control.aggregate import Change, Control, Key
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
@@ -41,10 +47,10 @@ class Completion(Lifecycle):
                 return _ours(listed, id)
         with self._controls.edit(id, "complete", expected_version) as control:
             record = control.record
-            lifecycle.complete(record, self._backend.now(), self._holder(record))
-        with self._borrow_log(record) as log:
+            self._last_record(record)
+        with self._changing_log(record, "complete") as log:
             if receipt is None:
-                self._mark_completing(id)
+                self._mark_completing(id, expected_version)
             else:
                 receipts.check_covers(receipt, log.sealed, log.objects)
             log.reusable = False
@@ -68,7 +74,7 @@ class Completion(Lifecycle):
                 lifecycle.check_idle(control)
             elif not self._abandoned(record):
                 lifecycle.check_due(record, self._backend.now(), "finish")
-        with self._borrow_log(record):
+        with self._changing_log(record, "finish"):
             pass  # a damaged log is refused before the session is ended
         while not (claimed := self._claim_if_free(id)):
             if time.monotonic() >= deadline:
@@ -94,10 +100,18 @@ class Completion(Lifecycle):
                 return None
             return self._claim_lane(session_id, "finish")
 
-    def _mark_completing(self, session_id: str) -> None:
+    def _last_record(self, record: SessionRecord) -> SessionRecord:
+        """Decide to complete. It is asked under each lock, since the claim may go between two."""
+        return lifecycle.complete(record, self._backend.now(), self._holder(record))
+
+    def _put(self, chunks: Iterable[bytes]) -> str:
+        return require_filled(self._backend.archive.put(chunks), "the ID that the archive gave")
+
+    def _mark_completing(self, session_id: str, expected_version: int | None) -> None:
         """Tell the next claimer, should we die, that the ingress work must not be done again."""
-        with self._controls.edit(session_id, "complete") as control:
+        with self._controls.edit(session_id, "complete", expected_version) as control:
             record = control.record
+            self._last_record(record)
             if record.phase is Phase.INGRESS_IN_PROGRESS and not record.completing:
                 self._controls.save(control, Change("completing", record.changed(completing=True)))
 
@@ -111,10 +125,9 @@ class Completion(Lifecycle):
                 log.refresh()
                 if log.length == length and not log.sealed:
                     raise
-        put = self._backend.archive.put
-        object_ids = {str(pending_id): put(log.read(pending_id)) for pending_id in log.objects}
+        object_ids = {str(name): self._put(log.read(name)) for name in log.objects}
         with_state = checkpoints.stored_metadata(record) is not None
-        archive_id = put(archive_chunks(log, with_state=with_state))
+        archive_id = self._put(archive_chunks(log, with_state=with_state))
         return CompletionReceipt(session_object_id=archive_id, object_ids=object_ids)
 
     def _commit(
@@ -125,14 +138,12 @@ class Completion(Lifecycle):
         *,
         keep_records: bool,
     ) -> CompletionReceipt:
-        # Checked again: the lock was let go while the archive was written.
         with self._controls.edit(log.id, "complete", expected_version) as control:
-            now = self._backend.now()
-            last = lifecycle.complete(control.record, now, self._holder(control.record))
-            receipt = receipts.filled_in(receipt, last, now)
+            last = self._last_record(control.record)
+            receipt = receipts.filled_in(receipt, last, self._backend.now())
             if keep_records:
                 records = _final_records(control, last, log).model_dump_json().encode()
-                receipt = receipt.changed(control_object_id=self._backend.archive.put([records]))
+                receipt = receipt.changed(control_object_id=self._put([records]))
             objects = [pending_id.number for pending_id in log.objects]
             listed = _ours(self._store.commit(receipt, objects), log.id)
             self._store.catalog.drop(log.id)

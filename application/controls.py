@@ -3,16 +3,17 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from threading import Lock
 
 from eventsourcing.application import LRUCache
 
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.ports import Catalog, Listing
+from kcode_session_history.application.ports import Catalog, Listing, Position
 from kcode_session_history.domain.checks import require_id, require_text
 from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.domain.control.aggregate import Change, Control, ControlEvent, Key
-from kcode_session_history.domain.control.records import CompletionReceipt, Phase
+from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
 from kcode_session_history.domain.errors import (
     CorruptionError,
     NotFoundError,
@@ -52,6 +53,13 @@ class Controls:
             for session_id in catalog.outdated():
                 self._index_again(session_id)
         return catalog
+
+    def records(
+        self, phase: Phase | None, after: Position | None = None, limit: int | None = None
+    ) -> list[SessionRecord]:
+        """Give a page of the catalog. No writer announces damage, so it is left out here."""
+        page = self.catalog().page(phase, after, limit and limit + len(self.damaged))
+        return [record for record in page if record.id not in self.damaged][:limit]
 
     def receipt(self, session_or_archive_id: str) -> CompletionReceipt | None:
         """Find a completed session."""
@@ -95,21 +103,23 @@ class Controls:
     @contextmanager
     def hold(self, session_id: str) -> Iterator[Control]:
         """Hold a session that may have no lifecycle record."""
-        control, version = None, None
-        try:
-            with self._store.lock(session_id):
+        with self._store.lock(session_id):
+            try:
                 control = self._load(session_id)
-                version = control.version
-                yield control
-        except BaseException:
-            # A transaction may have rolled back what the aggregate has taken in.
-            if control is None or control.version != version:
+            except BaseException as error:
                 self.forget(session_id)
-            raise
+                if isinstance(error, DAMAGE):
+                    if session_id not in self.damaged:
+                        logger.error("session %s is damaged: %s", session_id, error)
+                    self.damaged[session_id] = str(error)
+                raise
+            self.damaged.pop(session_id, None)
+            yield control
 
     def save(self, control: Control, *changes: Change) -> None:
         """Store changes in one write, and only then apply them."""
         events = self._events(control, changes)
+        self._store.on_rollback(partial(self.forget, control.session_id))
         self._backend.journal.append(events)
         self._index(control.evolve(events))
 
@@ -125,11 +135,10 @@ class Controls:
             if control.compactable:
                 events = self._events(control, control.snapshot())
                 encode = self._backend.journal_codec.to_stored_event
+                self._store.on_rollback(partial(self.forget, session_id))
                 self._store.journals.replace([encode(event) for event in events])
-                compacted = Control(session_id).evolve(events)
-                control.version = compacted.version
-                self._cache.put(session_id, compacted)
-                self._index(compacted)
+                self._cache.put(session_id, Control(session_id).evolve(events))
+            self._index(self._load(session_id))
 
     def forget(self, session_id: str) -> None:
         """Drop a session from memory."""
@@ -160,17 +169,11 @@ class Controls:
                         self._index(control)
                     else:
                         catalog.drop(session_id)
-                self.damaged.pop(session_id, None)
-            except DAMAGE as error:
-                if session_id not in self.damaged:
-                    logger.error("session %s is damaged: %s", session_id, error)
-                self.damaged[session_id] = str(error)
+            except DAMAGE:
                 catalog.drop(session_id)
 
     def _index(self, control: Control) -> None:
-        heads = control.command_head, control.stop_head
-        listing = Listing(control.record, *heads, control.compactable)
-        self._store.catalog.put(listing, control.new_keys)
+        self._store.catalog.put(Listing.of(control), control.new_keys)
         control.new_keys.clear()
 
     def _events(self, control: Control, changes: Sequence[Change]) -> list[ControlEvent]:

@@ -1,6 +1,7 @@
 """Makes sessions, and opens their logs."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -40,6 +41,9 @@ from kcode_session_history.domain.errors import (
 from kcode_session_history.domain.json_values import freeze
 
 MAX_DESCRIPTOR_BYTES = 64 * 1024
+
+# Python also reads other forms of ISO 8601, which the record's other readers would not.
+_RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(\.\d+)?([Zz]|[+-]\d\d:\d\d)")
 
 
 class Creation(Service):
@@ -99,7 +103,7 @@ class Creation(Service):
         key = Key("start", require_idempotency_id(idempotency_id))
         kind = checkpoints.kind_of(require_filled(session_type, "session_type"))
         started_at = self._backend.time_text(started_at, "started_at")
-        if times.parse(started_at) is None:
+        if not (_RFC_3339.fullmatch(started_at) and times.parse(started_at)):
             raise InvalidInputError(f"started_at must be an RFC 3339 time, not {started_at!r:.80}")
         given = {} if state is None else dict(require_mapping(state, "state"))
         if duration_minutes is not None or custom_prompt is not None:
@@ -191,21 +195,16 @@ class Creation(Service):
     ) -> SessionRecord:
         """Write the log, and only then the record that makes the session known."""
         session_id = metadata.session_id
-        change = Change(
-            trigger, record := lifecycle.begin(trigger, metadata, state, self._backend.now())
-        )
+        record = lifecycle.begin(trigger, metadata, state, self._backend.now())
+        change = Change(trigger, record)
         self._controls.check_fits(session_id, change)
         if self._controls.receipt(session_id):
             raise ConflictError(f"the ID {session_id} belongs to a completed session")
-        try:
-            with self._store.transaction():
-                self._store.logs.create(LogHeader(session_id, metadata.created_at), events)
-                with self._controls.hold(session_id) as control:
-                    add_objects()
-                    self._controls.save(control, change)
-        except BaseException:
-            self._controls.forget(session_id)
-            raise
+        with self._store.transaction():
+            self._store.logs.create(LogHeader(session_id, metadata.created_at), events)
+            with self._controls.hold(session_id) as control:
+                add_objects()
+                self._controls.save(control, change)
         return record
 
     def _open(self, metadata: SessionMetadata) -> Session:

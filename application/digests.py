@@ -7,9 +7,11 @@ from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.controls import DAMAGE, logger
 from kcode_session_history.domain.chatend.events import BoxCreated, allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.control.aggregate import Key
 from kcode_session_history.domain.errors import NotFoundError
 
 TITLE_LENGTH = 512
+_FIRST_SWEEP = 64
 
 
 @dataclass(slots=True)
@@ -30,7 +32,8 @@ class Digests:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._digests: dict[str, Digest] = {}
-        self._reported: set[tuple[str, str]] = set()
+        self._reported: dict[str, str] = {}
+        self._sweep_at = _FIRST_SWEEP
         self._lock = Lock()
 
     def get(self, session_id: str) -> Digest:
@@ -42,17 +45,27 @@ class Digests:
             except (*DAMAGE, NotFoundError) as error:
                 digest = Digest(damage=str(error))
             self._digests[session_id] = digest
+            if len(self._digests) >= self._sweep_at:
+                self._sweep()
         return digest
 
     def report(self, session_id: str, damage: str) -> None:
         """Log a session's damage, once."""
-        if (session_id, damage) not in self._reported:
-            self._reported.add((session_id, damage))
+        if self._reported.get(session_id) != damage:
+            self._reported[session_id] = damage
             logger.error("session %s is damaged: %s", session_id, damage)
 
     def forget(self, session_id: str) -> None:
         """Drop a completed session."""
         self._digests.pop(session_id, None)
+        self._reported.pop(session_id, None)
+
+    def _sweep(self) -> None:
+        """Drop what other processes completed. Done at each doubling, its cost is constant."""
+        for session_id in list(self._digests):
+            if self._backend.store.receipts.find(Key("session", session_id)):
+                self.forget(session_id)
+        self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._digests))
 
     def _update(self, session_id: str, known: Digest) -> Digest:
         store, codec = self._backend.store, self._backend.log_codec

@@ -47,7 +47,7 @@ class History(Forking, Reading, Listing, Completion, Commands, Stops, Objects):
         if self._store.read_only:
             return
         self._store.recover()
-        self._requeue_abandoned()
+        self._requeue_abandoned(self._claims())
         for session_id in self._controls.catalog().compactable():
             try:
                 self._controls.compact(session_id)

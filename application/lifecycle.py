@@ -1,10 +1,10 @@
 """Moves sessions through their lifecycle, and schedules the single writer lane."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from kcode_session_history.application.controls import logger
 from kcode_session_history.application.service import Service
 from kcode_session_history.domain.checks import (
     require_filled,
@@ -15,7 +15,7 @@ from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.domain.control.aggregate import Change
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
-from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.domain.errors import StorageError
 from kcode_session_history.domain.times import instant
 
 LANE = "lane"
@@ -67,7 +67,12 @@ class Lifecycle(Service):
             return None
         if claims:
             return min(claims, key=lambda claim: claim[1] is not Holder.US)[0]
-        return self._store.catalog.first_due(instant(self._backend.now()))
+        now = self._backend.now()
+        first = self._store.catalog.first_due(instant(now))
+        if first and first.id in self._controls.damaged:  # it must not hold up the rest
+            pending = self._controls.records(Phase.INGRESS_PENDING)
+            return min((it for it in pending if lifecycle.is_due(it, now)), key=_age, default=None)
+        return first
 
     def start_ingress(
         self, id: str, *, provenance_id: str | None = None, expected_version: int | None = None
@@ -140,8 +145,7 @@ class Lifecycle(Service):
         return self._backend.holder(record.claimed_by)
 
     def _claims(self) -> list[tuple[SessionRecord, Holder]]:
-        records = self._controls.catalog().page(Phase.INGRESS_IN_PROGRESS, None, None)
-        records.sort(key=lambda record: (instant(record.updated_at), record.id))
+        records = sorted(self._controls.records(Phase.INGRESS_IN_PROGRESS), key=_age)
         return [(record, self._holder(record)) for record in records]
 
     def _transition(
@@ -185,8 +189,7 @@ class Lifecycle(Service):
                 )
                 changes.append(Change("start_ingress", record))
             self._controls.save(control, *changes)
-        if claims:
-            self._requeue_abandoned()
+        self._requeue_abandoned(claims)
         return record
 
     def _abandoned(self, record: SessionRecord) -> bool:
@@ -196,13 +199,20 @@ class Lifecycle(Service):
         now, policy = self._backend.now(), self._backend.retry_policy
         return lifecycle.requeue_interrupted(record, now, policy)
 
-    def _requeue_abandoned(self) -> None:
-        for record, holder in self._claims():
-            if not holder.alive:
-                with suppress(ConflictError), self._controls.edit(record.id, "requeue") as control:
-                    if self._abandoned(control.record):
+    def _requeue_abandoned(self, claims: list[tuple[SessionRecord, Holder]]) -> None:
+        """Tidy up. It must not fail its caller, who may have just taken the lane."""
+        for session_id in (record.id for record, holder in claims if not holder.alive):
+            try:
+                with self._controls.hold(session_id) as control:
+                    if control.exists and self._abandoned(control.record):
                         requeued = self._requeued(control.record)
                         self._controls.save(control, Change("interrupted", requeued))
+            except StorageError as error:
+                logger.warning("session %s was not requeued: %s", session_id, error)
+
+
+def _age(record: SessionRecord) -> tuple[int, str]:
+    return instant(record.updated_at), record.id
 
 
 def require_claimed(record: SessionRecord, trigger: str) -> SessionRecord:

@@ -63,8 +63,7 @@ class Listing(Service):
         if limit is not None:
             limit = min(require_count(limit, "limit"), 2**62)
         start = None if after is None else _parse_cursor(after)
-        catalog = self._controls.catalog()
-        live = [] if phase is Phase.COMPLETE else catalog.page(phase, start, limit)
+        live = self._controls.records(phase, start, limit)
         done = self._store.receipts.page(start, limit) if phase in (None, Phase.COMPLETE) else []
         # One that completed between the two queries is listed once.
         completed = {receipt.session_id for receipt in done}
@@ -79,7 +78,7 @@ class Listing(Service):
     def find_ids(self, prefix: str) -> list[str]:
         """List the sessions whose ID, or archive ID, starts with a prefix. An exact one wins."""
         require_text(prefix, "prefix")
-        live = [record.id for record in self._controls.catalog().page(None, None, None)]
+        live = [record.id for record in self._controls.records(None)]
         names = {name: name for name in (*live, *self._controls.damaged)}
         for receipt in self._store.receipts.all():
             archive_id = receipt.session_object_id
@@ -90,7 +89,7 @@ class Listing(Service):
 
     def health(self) -> Health:
         """Find the damaged sessions. It reads each log once, and afterwards only what is new."""
-        records = self._controls.catalog().page(None, None, None)
+        records = self._controls.records(None)
         rows = [*self._unreadable(None), *(self._with_digest(_row(record)) for record in records)]
         return Health(sorted(row.id for row in rows if row.damaged))
 

@@ -28,7 +28,8 @@ class Objects(Service):
         with self._accepting_upload(id) as record:
             pass  # refused now, nothing is streamed in vain
         name = "uploaded-object" if file_name is None else file_name
-        with self._borrow_log(record) as log:
+        self._store.logs.unfence(id)
+        with self._changing_log(record, "stage_object") as log:
             return log.stage(data, media_type, name, upload_lock=self._accepting_upload(id))
 
     def read_object(self, id: str, pending_id: PendingId | str) -> StoredObject:

@@ -257,9 +257,9 @@ class Store(ABC):
         The session's lock is held. Give the listed receipt. `objects` are the session's objects.
         """
 
+    @abstractmethod
     def session_ids(self) -> Collection[str]:
         """Name every session that has a log or a journal, whatever state they are in."""
-        raise NotImplementedError
 
     def recover(self) -> None:  # noqa: B027 (most stores have nothing to do)
         """Clear away what crashes left: temporary data, and the rest of half-done deletions."""

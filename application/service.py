@@ -11,10 +11,11 @@ from kcode_session_history.application.final_records import read_final_records
 from kcode_session_history.application.log_cache import LogCache
 from kcode_session_history.application.open_log import OpenLog
 from kcode_session_history.domain.checks import require_id
-from kcode_session_history.domain.control import checkpoints
+from kcode_session_history.domain.control import checkpoints, lifecycle
 from kcode_session_history.domain.control.aggregate import Control, Key
 from kcode_session_history.domain.control.records import (
     CompletionReceipt,
+    Phase,
     SessionCommand,
     SessionRecord,
     StopRequest,
@@ -41,6 +42,17 @@ class Service:
 
     def _borrow_log(self, record: SessionRecord) -> AbstractContextManager[OpenLog]:
         return self._logs.borrow(record.id, checkpoints.stored_metadata(record))
+
+    @contextmanager
+    def _changing_log(self, record: SessionRecord, trigger: str) -> Iterator[OpenLog]:
+        """Borrow a log to change it. If the session completes meanwhile, say that instead."""
+        try:
+            with self._borrow_log(record) as log:
+                yield log
+        except (NotFoundError, CorruptionError):
+            if self._controls.receipt(record.id):
+                raise lifecycle.refusal(record.id, Phase.COMPLETE, trigger) from None
+            raise
 
     @contextmanager
     def _holding(self, key: Key, *, write: bool = True) -> Iterator[Control]:

@@ -43,6 +43,7 @@ class Stops(Service):
     def stop_heads(self) -> list[StopRequest]:
         """List each session's earliest pending stop, oldest first. Idle, it costs little."""
         heads = self._controls.catalog().stop_heads()
+        heads = [head for head in heads if head.session_id not in self._controls.damaged]
         return sorted(heads, key=lambda head: (instant(head.requested_at), head.id))
 
     def pending_stop(self, id: str) -> StopRequest | None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from inspect import iscoroutinefunction
-from threading import Event
+from inspect import isasyncgen, isawaitable, iscoroutine, iscoroutinefunction, isgenerator
+from threading import TIMEOUT_MAX, Event, Lock
 from typing import Any, TypeAlias
 
 from kcode_session_history.application.controls import DAMAGE, logger
@@ -12,8 +12,14 @@ from kcode_session_history.application.history import History
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain.chatend.events import HistoryIngressStarted, SourceTerminated
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
-from kcode_session_history.domain.checks import require_count, require_seconds
+from kcode_session_history.domain.checks import (
+    require_count,
+    require_filled,
+    require_seconds,
+    require_text,
+)
 from kcode_session_history.domain.control import checkpoints, stops
+from kcode_session_history.domain.control.lifecycle import MAX_DIAGNOSTIC_LENGTH
 from kcode_session_history.domain.control.records import CompletionReceipt, SessionRecord
 from kcode_session_history.domain.errors import (
     CapacityExceededError,
@@ -21,6 +27,8 @@ from kcode_session_history.domain.errors import (
     InvalidInputError,
     StorageError,
 )
+
+_NOT_PLAIN = "handler must be a plain function; it may call asyncio.run"
 
 
 class IngressError(Exception):
@@ -35,8 +43,8 @@ class IngressError(Exception):
         retryable: bool = True,
     ) -> None:
         super().__init__(message)
-        self.stage = stage
-        self.code = code
+        self.stage = require_filled(stage, "stage")
+        self.code = None if code is None else require_text(code, "code")
         self.retryable = retryable
 
 
@@ -112,12 +120,13 @@ class IngressWorker:
         effective_context_tokens: int = 128_000,
     ) -> None:
         if not callable(handler) or iscoroutinefunction(handler):
-            raise InvalidInputError("handler must be a plain function; it may call asyncio.run")
+            raise InvalidInputError(_NOT_PLAIN)
         self._history = history
         self._handler = handler
-        self._poll_seconds = require_seconds(poll_seconds, "poll_seconds")
+        self._poll_seconds = min(require_seconds(poll_seconds, "poll_seconds"), TIMEOUT_MAX)
         self._context_size = require_count(effective_context_tokens, "effective_context_tokens", 1)
         self._shutdown = Event()
+        self._stepping = Lock()
         self._unsettled: str | None = None
 
     def run(self) -> None:
@@ -136,6 +145,11 @@ class IngressWorker:
 
     def step(self) -> IngressResult | None:
         """Make one attempt on the next due session. Give `None` if there is none to be had."""
+        # A second thread would take the first one's claim for a left-over, and give it back.
+        with self._stepping:
+            return self._step()
+
+    def _step(self) -> IngressResult | None:
         self._give_back()
         record = self._history.next_ingress()
         if record is None:
@@ -164,10 +178,9 @@ class IngressWorker:
                     stage = "handler"
                     with suppress(CapacityExceededError, _Stopped):
                         job = IngressJob(self._history, record, session, self._shutdown)
-                        receipt = self._handler(job)
+                        receipt = _own_receipt(self._handler(job))
             stage = "commit"
-            own = receipt if isinstance(receipt, CompletionReceipt) else None
-            result = IngressResult(record.id, receipt=self._history.complete(record.id, own))
+            result = IngressResult(record.id, receipt=self._history.complete(record.id, receipt))
         except Exception as error:
             logger.warning("ingress of session %s failed", record.id, exc_info=True)
             with suppress(ConflictError):  # the claim is lost, and the next claimer carries on
@@ -195,7 +208,7 @@ class IngressWorker:
         self._history.fail_ingress(
             session_id,
             stage=error.stage,
-            message=str(error).encode(errors="backslashreplace").decode(),
+            message=str(error)[:MAX_DIAGNOSTIC_LENGTH].encode(errors="backslashreplace").decode(),
             code=error.code,
             retryable=error.retryable,
         )
@@ -206,6 +219,15 @@ class IngressWorker:
             with suppress(ConflictError):
                 self._history.release_ingress(self._unsettled)
             self._unsettled = None
+
+
+def _own_receipt(returned: object) -> CompletionReceipt | None:
+    # Its work has not run, so completing now would skip the session's ingress for good.
+    if isawaitable(returned) or isgenerator(returned) or isasyncgen(returned):
+        if iscoroutine(returned):
+            returned.close()
+        raise IngressError(_NOT_PLAIN, retryable=False)
+    return returned if isinstance(returned, CompletionReceipt) else None
 
 
 def _prepare(session: Session) -> None:

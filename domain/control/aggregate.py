@@ -16,6 +16,8 @@ from kcode_session_history.domain.control.records import (
 )
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError
 
+_SNAPSHOT = "compacted"
+
 
 @dataclass(frozen=True, slots=True)
 class ForeignRecord:
@@ -115,13 +117,15 @@ class Control:
         """Give the fewest changes that lead to this state."""
         subjects: list[Subject] = [self.record, *self.commands.values(), *self.stops.values()]
         subjects += self.foreign
-        return [Change("compacted", subject) for subject in subjects]
+        return [Change(_SNAPSHOT, subject) for subject in subjects]
 
     def evolve(self, events: Iterable[ControlEvent]) -> "Control":
         """Take in events that are already stored."""
         for event in events:
             match event.subject:
                 case SessionRecord() as record:
+                    if event.name == _SNAPSHOT and self.exists:
+                        self.foreign.clear()  # another process compacted: they all come again
                     self._take_record(record)
                 case SessionCommand() as command:
                     self._take_command(command)

@@ -20,6 +20,7 @@ OWNED_KEYS = frozenset(
         "startIdempotencyId",
         "ingressSource",
         "chatendMetadata",
+        "forkedFrom",
     }
 )
 SNAPSHOT_KEYS = frozenset(

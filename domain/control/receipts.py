@@ -52,6 +52,7 @@ def filled_in(
         committed_at=receipt.committed_at or spell_exactly(now),
         ingress_source=record.state.get("ingressSource"),
         start_idempotency_id=start_id if isinstance(start_id, str) else None,
+        forked_from=record.state.get("forkedFrom"),
     )
 
 
@@ -63,6 +64,8 @@ def as_record(receipt: CompletionReceipt) -> SessionRecord:
         "sessionObjectId": receipt.session_object_id,
         "commitReceipt": receipt.to_dict(),
     }
+    if receipt.forked_from is not None:
+        state["forkedFrom"] = receipt.to_dict()["forkedFrom"]
     record = SessionRecord(
         id=receipt.session_object_id,
         phase=Phase.COMPLETE,

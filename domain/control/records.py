@@ -164,6 +164,8 @@ class CompletionReceipt(CamelRecord):
     node_ids: JsonObject = Field(default_factory=FrozenDict)
     object_ids: JsonObject = Field(default_factory=FrozenDict)
     start_idempotency_id: Text | None = omitted_when(None)
+    forked_from: Json = omitted_when(None)
+    """The session and the event that this session was forked from."""
     control_object_id: Text | None = omitted_when(None)
     """The archive ID of the final control records and the objects' descriptions."""
 

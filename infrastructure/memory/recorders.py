@@ -34,6 +34,10 @@ class _Recorder(POPOAggregateRecorder):
             events = [self._stored_events[index[version]] for version in versions]
         return narrow(events, lte, desc, limit)
 
+    def session_ids(self) -> set[str]:
+        with self._database_lock:
+            return {str(name) for name, index in self._stored_events_index.items() if index}
+
     def delete(self, session_id: str) -> None:
         with self._database_lock:
             for row in self._stored_events_index.pop(session_id, {}).values():
@@ -97,6 +101,9 @@ class MemoryLogs(_Recorder, Logs):
             if info.length != length:
                 raise IntegrityError(f"the log of {session_id} has {info.length} events")
             self._infos[session_id] = info._replace(sealed=True)
+
+    def session_ids(self) -> set[str]:
+        return set(self._infos)
 
     def delete(self, session_id: str) -> None:
         self._infos.pop(session_id, None)

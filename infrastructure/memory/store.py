@@ -66,5 +66,8 @@ class MemoryStore(Store):
             self.logs.delete(session_id)
         return listed
 
+    def session_ids(self) -> Collection[str]:
+        return self.logs.session_ids() | self.journals.session_ids()
+
     def close(self) -> None:
         self._alive.discard(self._name)
