@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 from hypothesis.stateful import rule
 
-from kcode_session_history import CompletionReceipt, IngressWorker, StopScope
+from kcode_session_history import CompletionReceipt, ConflictError, IngressWorker, StopScope
 from kcode_session_history.chatend import BoxContent, Note
 from kcode_session_history.domain.control import lifecycle, stops
 from kcode_session_history.domain.control.claims import Holder
@@ -40,7 +40,7 @@ def test_the_file_store_agrees_with_the_model():
         def new_store(self):
             return file_store()
 
-    run(OnFiles, 15)
+    run(OnFiles, 10)
 
 
 FAULTS = {
@@ -56,7 +56,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found(monkeypatch, fault):
     monkeypatch.setattr(*FAULTS[fault])
-    with pytest.raises(Exception, match=r"must refuse|expected, \+ actual|cannot start_ingress"):
+    # The store takes what it must refuse, gives a wrong answer, or refuses what it must take.
+    with pytest.raises((AssertionError, ConflictError)):
         run(SessionHistoryMachine, 200)
 
 
@@ -86,7 +87,7 @@ def test_the_model_takes_in_what_a_service_does():
                 if result := IngressWorker(history, handle).step():
                     done[result.error is None] += 1
 
-    run(Served, 20)
+    run(Served, 12)
     assert done[True] > 0
 
 

@@ -14,7 +14,7 @@ with warnings.catch_warnings():  # importing it clears the filters
 
 
 class Shim(AggregateRecorder):
-    """A log must be made first, counts from 1, and has one topic. The test case knows none of it."""
+    """A log must be made first, counts from 1, and has one topic, unlike the test case's."""
 
     def __init__(self, logs):
         self.logs = logs

@@ -283,7 +283,7 @@ def box_states() -> SearchStrategy[c.BoxState]:
     return boxes.filter(len).flatmap(st.sampled_from)
 
 
-def _records(kind: Callable[..., T], **fields: SearchStrategy[Any]) -> SearchStrategy[T]:
+def _records(kind: Callable[..., T], /, **fields: SearchStrategy[Any]) -> SearchStrategy[T]:
     # `builds` would take the camelCase aliases for missing arguments, and make up values for them.
     return st.fixed_dictionaries(fields).map(lambda values: kind(**values))
 

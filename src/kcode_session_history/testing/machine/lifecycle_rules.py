@@ -21,6 +21,7 @@ _KEYS = st.sampled_from("abcdefgh")
 _TYPES = st.sampled_from(["conversation", "free-time", "wakeup", "telegram"])
 _VERSIONS = st.sampled_from(["unchecked", "current", "current", "stale"])
 _ENDINGS = ["release", "restart", "refused", "input_too_large"]
+_BEFORE = [None, None, "alone", "five failures", *_ENDINGS]
 _TIMES = st.sampled_from([1, 2, ATTEMPTS - 1, ATTEMPTS, ATTEMPTS])
 _ACTIVE = sessions(lambda session: session.phase == "active")
 _CLAIMED = sessions(lambda session: session.holder is not None)
@@ -36,9 +37,21 @@ def _has_room(machine: Workers) -> bool:
 class LifecycleRules(Workers):
     """Every trigger, from either worker, in any phase."""
 
-    @initialize(session_type=_TYPES)
-    def first_session(self, session_type: str) -> None:
-        """Give the other rules a session to work on."""
+    @initialize(session_type=_TYPES, before=st.sampled_from(_BEFORE))
+    def first_session(self, session_type: str, before: str | None = None) -> None:
+        """Give the other rules a session to work on, in a store where another may have gone before.
+
+        Hypothesis leaves many rules out of each example, but never this one.
+        """
+        if before == "alone":
+            self.start(0, "earlier", "free-time")
+            self.complete(0, True, "current")
+        elif before == "five failures":
+            self.start(0, "earlier", "conversation")
+            self.keep_failing(0, 0, ATTEMPTS)
+        elif before:
+            self.start(0, "earlier", "conversation")
+            self.attempt(0, 0, before)
         self.start(0, "first", session_type)
 
     @precondition(_has_room)

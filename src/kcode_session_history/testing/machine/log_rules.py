@@ -42,10 +42,6 @@ _SLOTS = st.lists(
 )
 
 
-def _has_boxes(machine: Workers) -> bool:
-    return any(session.log.active() for session in machine.model.live())
-
-
 class LogRules(Workers):
     """Each worker keeps a handle of each session, so that handles fall behind."""
 
@@ -62,16 +58,15 @@ class LogRules(Workers):
         """Add a box."""
         self._write(worker, session, "create_box", name, owner, content)
 
-    @precondition(_has_boxes)
     @rule(worker=WORKERS, session=_WITH_BOXES, box=_BOXES, contents=st.lists(_CONTENTS, max_size=2))
     def update_box(
         self, worker: int, session: int, box: int | None, contents: list[c.BoxContent]
     ) -> None:
         """Replace a box's content."""
+        self._provide_boxes(worker, session)
         for content in contents:
             self._write(worker, session, "update_box", self._box(session, box), content)
 
-    @precondition(_has_boxes)
     @rule(
         worker=WORKERS,
         session=_WITH_BOXES,
@@ -83,16 +78,16 @@ class LogRules(Workers):
         self, worker: int, session: int, box: int | None, change: str, text: str
     ) -> None:
         """Summarize, rename, rehydrate or retire a box."""
+        self._provide_boxes(worker, session)
         arguments = [text] if change in ("summarize_box", "rename_box") else []
         self._write(worker, session, change, self._box(session, box), *arguments)
 
-    @precondition(_has_boxes)
     @rule(worker=WORKERS, session=_WITH_BOXES, boxes=st.lists(_BOXES, min_size=1, max_size=2))
     def dehydrate_boxes(self, worker: int, session: int, boxes: list[int | None]) -> None:
         """Hide boxes, all or none."""
+        self._provide_boxes(worker, session)
         self._write(worker, session, "dehydrate_boxes", [self._box(session, it) for it in boxes])
 
-    @precondition(_has_boxes)
     @rule(
         worker=WORKERS,
         session=_WITH_BOXES,
@@ -102,6 +97,7 @@ class LogRules(Workers):
         self, worker: int, session: int, wishes: list[c.BoxRepresentation]
     ) -> None:
         """Say how the newest boxes should be shown."""
+        self._provide_boxes(worker, session)
         desired = dict(zip(reversed(self._session(session).log.active()), wishes, strict=False))
         self._write(worker, session, "apply_box_representations", desired)
 
@@ -183,6 +179,11 @@ class LogRules(Workers):
         handle = self._handle(worker, subject)
         if handle and both(lambda: need(not subject.log.calls, "a call is open"), handle.seal):
             subject.log.sealed = True
+
+    def _provide_boxes(self, worker: int, session: int) -> None:
+        for _ in range(2 - len(self._session(session).log.active())):
+            content = c.BoxContent("same", metadata=_ALIKE[0])
+            self.create_box(worker, session, "Page", c.BoxOwner.CONTROLLER, content)
 
     def _box(self, session: int, box: int | None) -> int:
         log = self._session(session).log

@@ -13,6 +13,7 @@ from kcode_session_history.testing.machine.base import MOSTLY, WORKERS, Workers,
 from kcode_session_history.testing.machine.comparing import COMMAND_FIELDS, STOP_FIELDS, check_each
 
 _KEYS = st.sampled_from("abcde")
+_KINDS = st.sampled_from(["message", "retry", "end"])
 _JSON = strategies.json_values()
 _ACTIVE = sessions(lambda session: session.phase == "active")
 _QUEUED = sessions(lambda session: session.unfinished())
@@ -31,7 +32,7 @@ class QueueRules(Workers):
         worker=WORKERS,
         session=_ACTIVE,
         key=_KEYS,
-        kind=st.sampled_from(["message", "retry", "end"]),
+        kind=_KINDS,
         text=_JSON,
     )
     def enqueue_command(self, worker: int, session: int, key: str, kind: str, text: Any) -> None:
@@ -66,11 +67,21 @@ class QueueRules(Workers):
         self.claim_command(worker, session, 0)
         self.complete_command(session, 0, True, outcome)
 
-    @rule(worker=WORKERS, session=_ACTIVE, key=_KEYS, killed=st.booleans())
-    def take_a_message(self, worker: int, session: int, key: str, killed: bool) -> None:
-        """Queue a message and claim the head, and perhaps die with it in hand."""
-        self.enqueue_command(worker, session, key, "message", "Hello")
-        self.claim_command(worker, session, 0)
+    @rule(
+        worker=WORKERS,
+        session=_ACTIVE,
+        kinds=st.lists(_KINDS, min_size=1, max_size=2),
+        offset=_OFFSETS,
+        killed=st.booleans(),
+    )
+    def queue_and_claim(
+        self, worker: int, session: int, kinds: list[str], offset: int, killed: bool
+    ) -> None:
+        """Queue new commands and claim one, and perhaps die with it in hand."""
+        for kind in kinds:
+            key = f"command {len(self._session(session).commands)}"
+            self.enqueue_command(worker, session, key, kind, "Hello")
+        self.claim_command(worker, session, offset)
         if killed:
             self.kill(worker)
 
