@@ -1,6 +1,7 @@
 """The checks, times and machines that both aggregates share."""
 
 import math
+import time
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
@@ -104,7 +105,16 @@ def test_damage_says_where_it_is_as_far_as_that_is_known():
     assert (str(error), str(CorruptionError("bad"))) == ("file: bad at offset 0", "bad")
 
 
-def test_times_are_written_in_utc():
+@pytest.fixture
+def far_from_greenwich(monkeypatch):
+    monkeypatch.setenv("TZ", "EAST-9")
+    time.tzset()
+    yield
+    monkeypatch.undo()
+    time.tzset()
+
+
+def test_times_are_written_in_utc(far_from_greenwich):
     moment = datetime(2027, 1, 2, 0, 30, 5, 120, tzinfo=timezone(timedelta(hours=1)))
     assert times.time_text(moment, "x") == "2027-01-01T23:30:05Z"
     assert times.spell_exactly(moment) == "2027-01-01T23:30:05.000120Z"
@@ -130,7 +140,8 @@ def test_a_time_that_has_no_place_in_utc_is_refused(moment, message):
 def test_times_are_compared_as_instants():
     spellings = ["1970-01-01t00:00:01.000002999z", "1970-01-01T01:00:01.000002+01:00"]
     moment = datetime(1970, 1, 1, 0, 0, 1, 2, tzinfo=UTC)
-    assert {times.instant(time) for time in (*spellings, moment)} == {1_000_002}
+    assert {times.instant(each) for each in (*spellings, moment)} == {1_000_002}
+    assert times.instant("9999-01-01T00:00:00.000001Z") % 1000 == 1
     assert times.parse(spellings[1]).tzinfo is UTC
     for unknown in None, "soon", "2027-01-02T00:00:00", "0001-01-01T00:00:00+01:00":
         assert times.instant(unknown) < times.instant("0001-01-01T00:00:00Z")
