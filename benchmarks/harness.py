@@ -19,9 +19,9 @@ def race(contenders, *, rounds=9, calls=5, prepare=None):
     """Give each contender's median seconds for a call. They take turns, so noise hits all alike."""
     samples = defaultdict(list)
     for round_number in range(rounds + 1):
+        if prepare:
+            prepare()
         for name, call in contenders.items():
-            if prepare:
-                prepare()
             if calls == 1:
                 gc.collect()  # one contender's garbage is not the next one's cost
             for _ in range(calls):

@@ -10,7 +10,11 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from benchmarks.workloads import items
 
-run = asyncio.new_event_loop().run_until_complete
+_loop = asyncio.new_event_loop()
+
+
+def run(awaitable):
+    return _loop.run_until_complete(asyncio.ensure_future(awaitable, loop=_loop))
 
 
 class AgentsSQLite:
