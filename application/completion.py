@@ -49,11 +49,13 @@ class Completion(Lifecycle):
             record = control.record
             self._last_record(record)
         with self._changing_log(record, "complete") as log:
+            log.reusable = False
             if receipt is None:
                 self._mark_completing(id, expected_version)
+                # Before the transaction, which would keep the session locked all through archiving.
+                self._seal(log)
             else:
                 receipts.check_covers(receipt, log.sealed, log.objects)
-            log.reusable = False
             with self._store.transaction():
                 archived = receipt or self._archive(record, log)
                 listed = self._commit(log, archived, expected_version, keep_records=not receipt)
@@ -115,7 +117,7 @@ class Completion(Lifecycle):
             if record.phase is Phase.INGRESS_IN_PROGRESS and not record.completing:
                 self._controls.save(control, Change("completing", record.changed(completing=True)))
 
-    def _archive(self, record: SessionRecord, log: OpenLog) -> CompletionReceipt:
+    def _seal(self, log: OpenLog) -> None:
         while not log.sealed:
             length = log.length
             try:
@@ -125,6 +127,8 @@ class Completion(Lifecycle):
                 log.refresh()
                 if log.length == length and not log.sealed:
                     raise
+
+    def _archive(self, record: SessionRecord, log: OpenLog) -> CompletionReceipt:
         object_ids = {str(name): self._put(log.read(name)) for name in log.objects}
         with_state = checkpoints.stored_metadata(record) is not None
         archive_id = self._put(archive_chunks(log, with_state=with_state))
