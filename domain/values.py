@@ -1,7 +1,8 @@
 """The building blocks of value types: field types, and the decorators that declare a value."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar, dataclass_transform, get_args
+from dataclasses import fields, make_dataclass
+from typing import Annotated, Any, Self, TypeVar, cast, dataclass_transform, get_args
 
 from pydantic import (
     ConfigDict,
@@ -68,16 +69,17 @@ class Value:
 
 
 def unchecked(kind: type[T]) -> Callable[..., T]:
-    """Give a constructor that takes every field, in order, and validates none.
+    """Give a constructor of a frozen dataclass that takes every field, in order, and checks none.
 
-    It is for parts that are valid already, on paths that each event takes.
+    It is for parts that are valid already, on paths that each event takes. A frozen class is slow
+    to fill, so the fields go into a plain twin with the same layout, which then changes class.
     """
-    setters = [vars(kind)[name].__set__ for name in vars(kind)["__slots__"]]
+    names, slots = [field.name for field in fields(cast(Any, kind))], "__slots__" in vars(kind)
+    twin = make_dataclass("Twin", names, bases=kind.__bases__, slots=slots, repr=False, eq=False)
 
-    def build(*fields: object) -> T:
-        built = object.__new__(kind)
-        for index, field in enumerate(fields):
-            setters[index](built, field)
+    def build(*parts: object) -> Any:
+        built = twin(*parts)
+        built.__class__ = kind
         return built
 
     return build

@@ -19,7 +19,7 @@ from kcode_session_history.domain.chatend.projector import Projector
 from kcode_session_history.domain.chatend.tokens import raw_tokens
 from kcode_session_history.domain.json_values import FrozenList
 
-_INGRESS_KINDS = (SessionKind.HISTORY_INGRESS, SessionKind.AUDIO_INGRESS)
+_INGRESS_KINDS = (SessionKind.HISTORY_INGRESS.name, SessionKind.AUDIO_INGRESS.name)
 LIVE_PERCENT = 70
 INGRESS_START_PERCENT = 75
 INGRESS_PERCENT = 100
@@ -50,7 +50,8 @@ class Aggregate:
 
     def active_limit(self) -> int:
         """Give the limit that applies to this kind of session."""
-        ingress = self.ledger.metadata.kind in _INGRESS_KINDS
+        kind = self.ledger.metadata.kind
+        ingress = kind.name in _INGRESS_KINDS and not kind.is_other
         return self.limit(INGRESS_PERCENT if ingress else LIVE_PERCENT)
 
     def render(self, now: str) -> str:

@@ -15,6 +15,7 @@ from kcode_session_history.domain.values import (
     Text,
     Value,
     omitted_when,
+    unchecked,
     value,
 )
 
@@ -300,16 +301,7 @@ class Transition(Value):
     events: Items[Event]
 
 
-_set_id, _set_time, _set_kind = (vars(Event)[name].__set__ for name in Event.__slots__)
-
-
-def trusted_event(event_id: int, recorded_at: str, kind: EventKind) -> Event:
-    """Build an event from valid parts. It is `unchecked(Event)`, unrolled for replay's sake."""
-    event = object.__new__(Event)
-    _set_id(event, event_id)
-    _set_time(event, recorded_at)
-    _set_kind(event, kind)
-    return event
+trusted_event = unchecked(Event)
 
 
 def allocates_object(kind: EventKind) -> bool:

@@ -101,7 +101,7 @@ def item_text(box: Box, *, hydrate: bool = False) -> str:
     return text.removesuffix("\n")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Footer:
     """The footer, with the size and the estimate of the whole text that ends in it."""
 

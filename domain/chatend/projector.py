@@ -1,8 +1,8 @@
 """Keeps the model input up to date without rebuilding it.
 
 The events are cut into runs of equal length, and each run's text is kept joined. A new event
-spoils only its own run, the run where its box last stood, and the runs where its tool's layout
-is shown. Nothing is done until somebody reads, so an append costs nothing here.
+extends the last run, and spoils only the run where its box last stood and those where its tool's
+layout is shown. Nothing is done until somebody reads, so an append costs nothing here.
 """
 
 from bisect import bisect_left
@@ -68,7 +68,9 @@ class Projector:
         items = []
         for index, run in enumerate(self._runs):
             if run.items is None:
-                run.items = [_item(event_id, box) for event_id, box in self._placed(index)]
+                run.items = [
+                    _item(event_id, box) for event_id, box in self._placed(index, index * _RUN)
+                ]
             items += run.items
         return items
 
@@ -78,14 +80,18 @@ class Projector:
         if self._seen == total:
             return
         runs = (total - 1) // _RUN + 1
-        self._texts += [""] * (runs - len(self._runs))
-        self._runs += [_Run()] * (runs - len(self._runs))
-        spoilt = {(event_id - 1) // _RUN for event_id in self._spoilt_events()}
-        for index in spoilt.union(range(self._seen // _RUN, runs)):
-            self._rebuild(index)
+        if missing := runs - len(self._runs):
+            self._texts += [""] * missing
+            self._runs += [_Run()] * missing
+        spoilt = self._spoilt_runs()
+        for index in spoilt:
+            self._write(index, index * _RUN)
+        for index in range(self._seen // _RUN, runs):
+            if index not in spoilt:
+                self._write(index, max(index * _RUN, self._seen))
         self._seen = total
 
-    def _spoilt_events(self) -> set[EventId]:
+    def _spoilt_runs(self) -> set[int]:
         ledger = self._ledger
         spoilt: set[EventId] = set()
         touched, laid_out = set(), set()
@@ -99,9 +105,11 @@ class Projector:
                 laid_out.add(kind.tool_instance)
         if touched:
             self.stale_text = ", ".join(map(str, sorted(ledger.stale)))
+        elif not laid_out:
+            return spoilt
         for tool in laid_out.union(tool for tool in touched if tool in ledger.layouts):
             spoilt.update(self._regroup(tool))
-        return spoilt - {0}
+        return {(event_id - 1) // _RUN for event_id in spoilt if event_id}
 
     def _regroup(self, tool: str) -> list[EventId]:
         boxes = self._ledger.boxes
@@ -112,11 +120,11 @@ class Projector:
         moved = (boxes[key].occurrences[-1] for key in old.members.keys() ^ members.keys())
         return [old.shown_at, new.shown_at, *moved]
 
-    def _placed(self, index: int) -> list[tuple[EventId, Box]]:
-        """List what a run shows. An event that is not its box's last stands for a marker."""
+    def _placed(self, index: int, start: int) -> list[tuple[EventId, Box]]:
+        """List what a run shows from a position. An event but its box's last is a marker."""
         boxes, groups = self._ledger.boxes, self._groups
         placed = []
-        for event in self._ledger.events[index * _RUN : (index + 1) * _RUN]:
+        for event in self._ledger.events[start : (index + 1) * _RUN]:
             kind, event_id = event.kind, event.id
             if type(kind) is not BoxCreated and not isinstance(kind, BoxChange):
                 continue
@@ -130,9 +138,10 @@ class Projector:
                 placed.append((event_id, box))
         return placed
 
-    def _rebuild(self, index: int) -> None:
+    def _write(self, index: int, start: int) -> None:
+        """Write a run from a position on. If that is not its first, what it has so far stays."""
         texts, hidden_size = [], 0
-        for event_id, box in self._placed(index):
+        for event_id, box in self._placed(index, start):
             if box.occurrences[-1] != event_id:
                 texts.append(MARKER)
                 continue
@@ -141,6 +150,10 @@ class Projector:
                 hidden_size += byte_length(item_text(box, hydrate=True)) - byte_length(texts[-1])
         text = SEPARATOR.join([*texts, ""])
         old, new = self._runs[index], _Run(byte_length(text), hidden_size)
+        if start % _RUN:
+            text = self._texts[index] + text
+            new.size += old.size
+            new.hidden_size += old.hidden_size
         self._runs[index], self._texts[index] = new, text
         self.size += new.size - old.size
         self.hidden_size += new.hidden_size - old.hidden_size

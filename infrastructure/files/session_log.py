@@ -15,7 +15,7 @@ from kcode_session_history.infrastructure.files import frames
 from kcode_session_history.infrastructure.files.files import Files, MissingFileError
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.scratch import Scratch
-from kcode_session_history.infrastructure.log_mapper import TOPIC
+from kcode_session_history.infrastructure.log_mapper import TOPIC, stored_event_of
 from kcode_session_history.infrastructure.recorders import check_follows, narrow
 
 
@@ -97,7 +97,7 @@ class FileLogs(Logs):
         except MissingFileError:
             return []
         events = [
-            StoredEvent(originator_id, position, TOPIC, payload)
+            stored_event_of(originator_id, position, TOPIC, payload)
             for position, payload in enumerate(payloads, known + 1)
         ]
         return narrow(events, lte, desc, limit)
