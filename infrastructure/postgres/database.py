@@ -98,8 +98,8 @@ class Database(PostgresDatastore):
     def atomic(self, lock: int | None = None) -> Iterator[Transaction]:
         """Begin a transaction or join this thread's, and hold a lock until it ends."""
         if transaction := self._thread.transaction:
-            if lock is not None and lock not in transaction.locks:
-                transaction.connection.script(self._locking(transaction, lock))
+            if lock is not None:
+                self.hold(lock)
             yield transaction
             return
         with self.get_connection() as connection:
@@ -118,6 +118,16 @@ class Database(PostgresDatastore):
                     self._thread.transaction = None
                 for callback in transaction.on_commit:
                     callback()
+
+    def hold(self, lock: int) -> None:
+        """Add a lock to this thread's transaction, if it has one.
+
+        Call it before a statement that takes the lock itself. A transaction that had only the
+        server's lock would deadlock with a thread that has ours and is waiting for the server's.
+        """
+        transaction = self._thread.transaction
+        if transaction and lock not in transaction.locks:
+            transaction.connection.script(self._locking(transaction, lock))
 
     def close(self) -> None:
         self.connections.close()

@@ -191,6 +191,7 @@ class PostgresLogs(_Recorder, Logs):
 
     def _write(self, statement: str, session_id: str, length: int, *values: object) -> None:
         lock, claim = self.datastore.lock_key("session", session_id), self._claims.on(session_id)
+        self.datastore.hold(lock)
         if self.datastore.run(statement, session_id, length, lock, claim and claim.lock, *values):
             return
         info = self.info(session_id)

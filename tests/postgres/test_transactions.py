@@ -1,7 +1,7 @@
 """Each operation is stored whole or not at all, and memory follows what was stored."""
 
 import io
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -182,6 +182,21 @@ def test_of_racing_writers_each_position_goes_to_one(open_history, session):
         won = [pair for wins in threads.map(write, "abc") for pair in wins.items()]
     session.refresh()
     assert sorted(won) == [(box.id, box.name) for box in session.state.boxes.values()]
+
+
+def test_a_transaction_that_wrote_to_a_log_can_lock_it_while_a_thread_waits(history, session):
+    store = history._store
+    with ThreadPoolExecutor(1) as thread, store.transaction():
+        store.logs.seal(session.id, 0)
+        waiter = thread.submit(history.get, session.id)
+        assert wait([waiter], timeout=0.2).not_done
+        # A waiter that had reached the server would hold the lock that this thread needs next.
+        blocked = (
+            "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
+        )
+        assert store.database.value(blocked) == 0
+        assert history.get(session.id).phase == "active"
+    assert waiter.result().phase == "active"
 
 
 def test_closing_ends_every_connection(postgres_url):
