@@ -19,12 +19,12 @@ from kcode_session_history.domain.chatend.events import (
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.checks import require_count, require_filled, require_list
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.domain.json_values import MAX_DEPTH, freeze, freeze_parsed
+from kcode_session_history.domain.json_values import MAX_DEPTH, FrozenDict, freeze
 from kcode_session_history.domain.messages import formats, stored
+from kcode_session_history.domain.messages.entries import Entry
 from kcode_session_history.domain.messages.parts import Call, Reading, Result
 from kcode_session_history.domain.messages.transcript import (
     TOOL_INSTANCE,
-    Entry,
     Transcript,
     transcript_of,
 )
@@ -79,7 +79,7 @@ def add_message(
     text, record = stored.pack(item, format, reading)
     metadata = {stored.KEY: record, "pinned": True} if pinned else {stored.KEY: record}
     # Every piece of it has been checked, and a second walk would double the cost of a turn.
-    content = _content(text, NOTHING, freeze_parsed(metadata))
+    content = _content(text, NOTHING, FrozenDict(metadata))
     box_id = draft.next_id
     created = _box_created("box_created", box_id, *_box_for(reading, box_id), content)
     draft.events.append(trusted_event(box_id, draft.recorded_at, created))
@@ -119,10 +119,10 @@ def _reopen_calls(draft: Draft, transcript: Transcript, popped: Mapping[BoxId, E
         if entry.box_id < oldest and not unanswered:
             return
         stays = entry.box_id not in popped
-        for part in entry.reading.parts:
+        for part in entry.halves:
             if isinstance(part, Result) and not stays:
                 unanswered.add(part.id)
-            elif isinstance(part, Call | Result) and part.id in unanswered:
+            elif part.id in unanswered:
                 unanswered.remove(part.id)
                 if stays and isinstance(part, Call) and part.id not in draft.calls.identified:
                     _open(draft, part, entry.box_id)

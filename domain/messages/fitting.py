@@ -18,7 +18,7 @@ from kcode_session_history.domain.checks import require_count, require_text
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.messages.formats import require_format
 from kcode_session_history.domain.messages.gauges import Gauge, MessageGauge, TextGauge
-from kcode_session_history.domain.messages.stored import record_of
+from kcode_session_history.domain.messages.stored import has_words, record_of
 
 Summarizer: TypeAlias = Callable[[BoxState], str | None]
 """Gives a short text to show in place of a box. With `None` the box is dehydrated instead."""
@@ -163,7 +163,7 @@ class _Plan:
             if summarize and size < current:
                 if box.phase == "summarized" and not box.stale:
                     continue
-                if _has_words(box) and (summary := summarize(box)):
+                if has_words(box.content) and (summary := summarize(box)):
                     size = short_size(box, summary)
                     if size >= current:
                         size, summary = short_size(box, None), None
@@ -241,9 +241,3 @@ def _newest_exchange(newest_first: Iterable[Box]) -> list[BoxId]:
             found.append(box.id)
         has_user = has_user or owner == "user"
     return found
-
-
-def _has_words(box: Box) -> bool:
-    """Tell whether there is anything to summarize: a lone image or reasoning item has nothing."""
-    record = record_of(box.content)
-    return record is None or bool(record.get("spans"))

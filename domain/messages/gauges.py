@@ -13,8 +13,8 @@ from kcode_session_history.domain.chatend.tokens import (
     byte_length,
     raw_tokens,
 )
-from kcode_session_history.domain.messages.export import Export, rendition
-from kcode_session_history.domain.messages.transcript import Entry, transcript_of
+from kcode_session_history.domain.messages.export import Export
+from kcode_session_history.domain.messages.transcript import transcript_of
 
 IMAGE_TOKENS = 1600
 """What an image, a file or a sound is taken to cost, unless the caller knows better."""
@@ -70,8 +70,8 @@ class Weight:
     @classmethod
     def of(cls, export: Export) -> "Weight":
         """Weigh all that is sent."""
-        renditions = [rendition(entry, export.format) for entry in export.entries()]
-        return cls(_BRACKET + sum(r.size for r in renditions), sum(r.media for r in renditions))
+        sizes = [entry.size(export.format) for entry in export.entries()]
+        return cls(_BRACKET + sum(size for size, _ in sizes), sum(media for _, media in sizes))
 
 
 class MessageGauge:
@@ -82,13 +82,15 @@ class MessageGauge:
             export = Export(transcript, format)
             self._entries = transcript.entries.copy()
         self.partners = export.partners
-        self._format = format
+        self._format, self._export = format, export
         self._image_size = image_tokens * ESTIMATED_BYTES_PER_TOKEN
-        self._sizes: dict[BoxId, int] = {0: 0}
+        self._sizes: dict[BoxId, int] = {}
+        self._total = _BRACKET
         for entry in export.entries():
-            self._sizes[entry.box_id] = self._size(entry) + (0 if entry.box_id else self._sizes[0])
-        self._total = _BRACKET + sum(self._sizes.values())
-        del self._sizes[0]
+            size, media = entry.size(format)
+            self._sizes[entry.box_id] = size = size + media * self._image_size
+            self._total += size
+        self._sizes.pop(0, None)
         self._counted = 0
         # The provider's last count holds what no message does, such as the tools' definitions.
         anchor = aggregate.ledger.anchor
@@ -109,11 +111,12 @@ class MessageGauge:
 
     def short_size(self, box: Box, summary: str | None) -> int:
         """Give a shortened box's bytes."""
-        return self._size(self._entries[box.id].shortened(shown_body(_shortened(box, summary))))
-
-    def _size(self, entry: Entry) -> int:
-        sent = rendition(entry, self._format)
-        return sent.size + sent.media * self._image_size
+        entry, body = self._entries[box.id], summary or shown_body(_shortened(box, None))
+        if box.id in self._export.new_ids:
+            size, media = self._export.renamed(entry.shortened(body)).size(self._format)
+        else:
+            size, media = entry.short_size(self._format, body)
+        return size + media * self._image_size
 
 
 def _shortened(box: Box, summary: str | None) -> Box:

@@ -1,5 +1,7 @@
 """The items of OpenAI's Responses API."""
 
+from pydantic_core import to_json
+
 from kcode_session_history.domain.messages.parts import (
     REASONING,
     ROLES,
@@ -13,7 +15,6 @@ from kcode_session_history.domain.messages.parts import (
     Result,
     Text,
     all_words,
-    json_text,
     media_at,
     text_or_blocks,
     unknown,
@@ -40,6 +41,7 @@ _BUILT_IN_CALLS = frozenset(
 _BUILT_IN_RESULTS = frozenset(
     {f"{kind}_output" for kind in _BUILT_IN_CALLS} | {"tool_search_output"}
 )
+_CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
 # These steer the API, or other items point to them. As system items, `fit` leaves them alone.
 _CONTROLS = frozenset(
@@ -60,17 +62,20 @@ def read(item: Item) -> Reading:
     kind, role = item.get("type", "message"), item.get("role")
     if kind == "message" and role in ROLES:
         return Reading(role, _content(item, "content"))
-    match item:
-        case {"type": "function_call", "call_id": str(key), "name": str(name), "arguments": str(t)}:
-            return Reading("assistant", [Call(key, name, (), t, ("arguments",))])
-        case {"type": "custom_tool_call", "call_id": str(key), "name": str(name), "input": str(t)}:
-            return Reading("assistant", [Call(key, name, (), t, ("input",), freeform=True)])
-        case {"call_id": str(key)} if kind in _RESULTS:
+    # Not `match`: its patterns would treble the cost, and each item of a session comes through.
+    if isinstance(key := item.get("call_id"), str):
+        if kind in _RESULTS:
             return Reading("tool", [Result(key, (), _content(item, "output"))])
-        case {"type": "reasoning"}:
-            return Reading("assistant", [REASONING])
-        case {"type": "image_generation_call", "result": str(data)}:
-            return Reading("assistant", [Media("image", data=data)])
+        if kind in _CALLS:
+            freeform = kind == "custom_tool_call"
+            path = ("input",) if freeform else ("arguments",)
+            name, text = item.get("name"), item.get(path[0])
+            if isinstance(name, str) and isinstance(text, str):
+                return Reading("assistant", [Call(key, name, (), text, path, freeform)])
+    if kind == "reasoning":
+        return Reading("assistant", [REASONING])
+    if kind == "image_generation_call" and isinstance(data := item.get("result"), str):
+        return Reading("assistant", [Media("image", data=data)])
     return _read_built_in(item, unknown(item).label)
 
 
@@ -83,7 +88,7 @@ def problem(item: Item, reading: Reading) -> str | None:
         if role not in ROLES:
             return f"role must be system, developer, user or assistant, not {role!r:.40}"
         return "it has no content" if item.get("content") is None else None
-    if kind in ("function_call", "custom_tool_call") and not isinstance(reading.parts[0], Call):
+    if kind in _CALLS and not isinstance(reading.parts[0], Call):
         return "a call needs a call_id, a name, and its arguments as text"
     if kind in _RESULTS and not isinstance(item.get("output"), str | list):
         return "output must be text or a list"
@@ -114,13 +119,13 @@ def write(reading: Reading) -> list[Item]:
 
 def shorten(item: Item, reading: Reading, body: str) -> Item:
     """Put a short body in place of all that an item says. One with no room becomes a message."""
-    match reading.parts:
-        case [Call(freeform=True)]:
-            return {**item, "input": body}
-        case [Call(portable=True)]:
-            return {**item, "arguments": json_text({"note": body})}
-        case [Result(portable=True)]:
-            return {**item, "output": body}
+    part = reading.parts[0] if reading.parts else None
+    if type(part) is Call and part.freeform:
+        return {**item, "input": body}
+    if type(part) is Call and part.portable:
+        return {**item, "arguments": to_json({"note": body}).decode()}
+    if type(part) is Result and part.portable:
+        return {**item, "output": body}
     if item.get("type", "message") != "message" or "role" not in item:
         return {"role": "user" if reading.role == "tool" else reading.role, "content": body}
     if not isinstance(item.get("content"), list):
@@ -137,7 +142,7 @@ def join(reply: list[Item], results: list[Item], converted: bool) -> list[Item]:
 
 def unlinked(item: Item) -> Item:
     """Take the ID off an item whose reasoning is not sent: by it, the API would ask for that."""
-    if "id" in item and item.get("type") in ("function_call", "custom_tool_call"):
+    if "id" in item and item.get("type") in _CALLS:
         return {key: value for key, value in item.items() if key != "id"}
     if "id" in item and item.get("role") == "assistant":
         phase = {"phase": item["phase"]} if "phase" in item else {}

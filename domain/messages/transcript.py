@@ -3,13 +3,11 @@
 A box is worked out again only after an event names it, and only when somebody reads.
 """
 
-import marshal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Reversible
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from operator import call
 from typing import Any, TypeVar, cast
 
@@ -19,51 +17,27 @@ from kcode_session_history.domain.chatend.evolve import Box, Ledger
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.projection import hydrated_body, shown_body
 from kcode_session_history.domain.messages import formats, openai_responses, stored
+from kcode_session_history.domain.messages.entries import Entry, Message, Words
 from kcode_session_history.domain.messages.formats import MessageFormat
-from kcode_session_history.domain.messages.parts import REASONING, Reading, Result, Text, json_text
+from kcode_session_history.domain.messages.parts import Result, Text, json_text
 
 T = TypeVar("T")
 
 TOOL_INSTANCE = "provider-messages"
 """The `tool_instance` of the tool events, and of the result boxes, that messages make."""
 
+_CONTAINERS = (dict, list)
 _ROLES = {"system": "system", "kennedy": "assistant"}
 
 
-@dataclass(slots=True)
-class Entry:
-    """One box as it is shown now. `item` is never changed, and only copies are handed out."""
+def _records_of_words() -> Iterator[tuple[str, tuple[str, str]]]:
+    for format, role in product(formats.DIALECTS, ("system", "user", "assistant")):
+        item = {"role": role, "content": ""}
+        yield stored.pack(item, format, formats.read(item, format))[1], (format, role)
 
-    box_id: BoxId
-    reading: Reading
-    format: str | None = None
-    """`None` for a plain box, which has no item."""
-    item: Any = None
-    heading: str = ""
-    """What a plain box's text starts with."""
-    hides_reasoning: bool = False
-    """Whether this stands in for a reasoning item."""
-    unlinked: bool = False
-    """Whether this came with a reasoning item that is now hidden."""
-    rendition: Any = None
-    """The form in which it was last exported."""
 
-    def shortened(self, body: str) -> "Entry":
-        """Give this entry as it would be with a short body."""
-        if self.format is None:
-            reading = Reading(self.reading.role, [Text(self.heading + body)])
-            return Entry(self.box_id, reading, heading=self.heading)
-        dialect = formats.DIALECTS.get(self.format)
-        if dialect is None or not isinstance(self.item, dict):
-            return self
-        item = dialect.shorten(self.item, self.reading, body)
-        return Entry(self.box_id, dialect.read(item), self.format, item, "", self.is_reasoning)
-
-    @property
-    def is_reasoning(self) -> bool:
-        """Whether this is a reasoning item of the Responses API."""
-        parts = self.reading.parts
-        return self.format == "openai-responses" and bool(parts) and parts[0] is REASONING
+# A message that is only a role and a text is known by its record, which then needs no parsing.
+_WORDS = dict(_records_of_words())
 
 
 class Transcript:
@@ -76,11 +50,17 @@ class Transcript:
         self._ledger = ledger
         self._seen = 0
         self._hides_reasoning = False
-        self._copiers: dict[BoxId, Callable[[], Any]] = {}
+        self._copiers: dict[BoxId, Any] = {}
+        """What copies each stored message. One is made when it is first needed."""
+        self._uncopied: set[BoxId] = set()
         self._callers: dict[str, BoxId] = {}
 
     def items(self, last: int | None = None) -> list[Any]:
         """Copy the stored messages."""
+        wanted = self._uncopied.intersection(self.box_ids(last)) if last else self._uncopied
+        for box_id in wanted:
+            self._copiers[box_id] = _copier(self.entries[box_id].item)
+        self._uncopied -= wanted
         return list(map(call, _newest(self._copiers.values(), last)))
 
     def box_ids(self, last: int | None = None) -> list[BoxId]:
@@ -99,7 +79,7 @@ class Transcript:
             kind = event.kind
             if type(kind) is kinds.BoxCreated or isinstance(kind, kinds.BoxChange):
                 touched[kind.box_id] = None
-            elif isinstance(kind, kinds.ToolInvoked | kinds.ToolCompleted):
+            elif type(kind) is kinds.ToolInvoked or type(kind) is kinds.ToolCompleted:
                 self._note_call(kind)
         # A new entry is only unlinked after one that is, so an append rarely walks the others.
         newest = _newest(self.entries.values(), 1 if touched else 0)
@@ -107,11 +87,12 @@ class Transcript:
         for box in map(self._ledger.boxes.__getitem__, touched):
             if old := self.entries.get(box.id):
                 relink = self._hides_reasoning or relink
-            if box.active:
+            if box.phase != "retired":
                 relink |= self._put(self._entry(box)).hides_reasoning
             elif old:
                 del self.entries[box.id]
                 self._copiers.pop(box.id, None)
+                self._uncopied.discard(box.id)
         if relink:
             self._relink()
         self._seen = len(self._ledger.events)
@@ -119,7 +100,8 @@ class Transcript:
     def _put(self, entry: Entry) -> Entry:
         self.entries[entry.box_id] = entry
         if entry.format is not None:
-            self._copiers[entry.box_id] = _copier(entry.item)
+            self._copiers[entry.box_id] = None
+            self._uncopied.add(entry.box_id)
         return entry
 
     def _entry(self, box: Box) -> Entry:
@@ -127,8 +109,7 @@ class Transcript:
         if entry is None:
             owner = box.owner.kind
             heading = f"[{box.name}]\n" if owner in ("controller", "tool") else ""
-            reading = Reading(_ROLES.get(owner, "user"), [Text(heading + shown_body(box))])
-            return Entry(box.id, reading, heading=heading)
+            return Words(box.id, _ROLES.get(owner, "user"), shown_body(box), None, heading)
         return entry if box.compact is None else entry.shortened(shown_body(box))
 
     def _message(self, box: Box) -> Entry | None:
@@ -141,43 +122,44 @@ class Transcript:
         if box.content is not content and stored.record_of(box.content) not in (None, record):
             content = box.content
             record = stored.record_of(content) or record
-        text, format = hydrated_body(box), record["format"]
+        text = hydrated_body(box)
+        if words := _WORDS.get(record):
+            return Words(box.id, words[1], text, words[0])
         try:
-            item = stored.unpack(content.text, record)
+            format, item = stored.unpack(content.text, record)
             edited = item
             if text != content.text:
                 edited = stored.unpack_edited(text, content.text, record)
         except (ValueError, LookupError, TypeError):
             return None
         if edited is None and text != content.text:
-            return Entry(box.id, formats.read(item, format), format, item).shortened(text)
-        return Entry(box.id, formats.read(edited, format), format, edited)
+            return Message(box.id, formats.read(item, format), format, item).shortened(text)
+        return Message(box.id, formats.read(edited, format), format, edited)
 
     def _relink(self) -> None:
         """Take the IDs off the items that came with hidden reasoning, and give back the others'."""
         hidden = self._hides_reasoning = False
         for entry in list(self.entries.values()):
-            follows = entry.format == "openai-responses" and entry.reading.role == "assistant"
+            follows = entry.format == "openai-responses" and entry.role == "assistant"
             if entry.hides_reasoning:
                 hidden = self._hides_reasoning = True
             elif entry.unlinked != (hidden := hidden and follows and not entry.is_reasoning):
                 linked = self._put(self._entry(self._ledger.boxes[entry.box_id]))
                 if hidden:
                     item = openai_responses.unlinked(linked.item)
-                    reading = openai_responses.read(item)
-                    self._put(Entry(entry.box_id, reading, entry.format, item, unlinked=True))
+                    loose = Message(entry.box_id, openai_responses.read(item), entry.format, item)
+                    loose.unlinked = True
+                    self._put(loose)
 
     def _note_call(self, kind: kinds.ToolInvoked | kinds.ToolCompleted) -> None:
         if kind.tool_instance != TOOL_INSTANCE or (call_id := kind.invocation_id) is None:
             return
-        match kind:
-            case kinds.ToolInvoked(arguments={"boxId": int(box_id)}):
+        if isinstance(kind, kinds.ToolInvoked):
+            if (box_id := _box_named_in(kind.arguments)) is not None:
                 self._callers[call_id] = box_id
                 self.outcomes.pop((box_id, call_id), None)
-            case kinds.ToolCompleted(outcome={"boxId": int()}):
-                self._callers.pop(call_id, None)
-            case kinds.ToolCompleted(outcome=outcome) if call_id in self._callers:
-                self.outcomes[self._callers.pop(call_id), call_id] = _result(call_id, outcome)
+        elif (caller := self._callers.pop(call_id, None)) and _box_named_in(kind.outcome) is None:
+            self.outcomes[caller, call_id] = _result(call_id, kind.outcome)
 
 
 @contextmanager
@@ -197,11 +179,25 @@ def _newest(values: Reversible[T], count: int | None) -> Iterable[T]:
     return reversed(list(islice(reversed(values), min(count, sys.maxsize))))
 
 
-def _copier(item: Any) -> Callable[[], Any]:
-    """Choose the cheapest way to a deep copy. Both run no Python code."""
-    if type(item) is dict and {dict, list}.isdisjoint(map(type, item.values())):
-        return item.copy
-    return partial(marshal.loads, marshal.dumps(item))
+def _copier(value: Any) -> Callable[[], Any]:
+    """Prepare a deep copy that visits only the containers. For a flat one, no Python code runs."""
+    if type(value) not in _CONTAINERS:
+        return lambda: value
+    members = value.items() if type(value) is dict else enumerate(value)
+    nested = {key: _copier(member) for key, member in members if type(member) in _CONTAINERS}
+    return partial(_copy, value, nested) if nested else value.copy
+
+
+def _copy(value: Any, nested: dict[Any, Callable[[], Any]]) -> Any:
+    copy = value.copy()
+    for key in nested:
+        copy[key] = nested[key]()
+    return copy
+
+
+def _box_named_in(value: object) -> BoxId | None:
+    box_id = value.get("boxId") if isinstance(value, dict) else None
+    return box_id if isinstance(box_id, int) else None
 
 
 def _result(call_id: str, outcome: object) -> Result:

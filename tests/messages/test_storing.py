@@ -273,7 +273,7 @@ def test_wholly_new_text_replaces_all_that_a_message_said_and_keeps_its_calls(sc
 
 @pytest.mark.parametrize(
     "record",
-    [7, {"format": "anthropic"}, {"format": "anthropic", "shape": {}, "spans": [[0, 1, "x"]]}],
+    [7, "", "7", "[7,{}]", '["anthropic"]', '["anthropic",NaN]', '["anthropic",{},[0,1,"x"]]'],
 )
 def test_metadata_that_only_looks_like_a_message_makes_a_plain_box(scratch, record):
     scratch.create_box(

@@ -103,7 +103,7 @@ class Log:
             assert isinstance(created, BoxCreated)
             record = stored.record_of(created.content)
             assert record is not None
-            self._items[box_id] = stored.unpack(created.content.text, record)
+            self._items[box_id] = stored.unpack(created.content.text, record)[1]
         return self._items[box_id]
 
     def history(
