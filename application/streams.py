@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from eventsourcing.application import Application
-from eventsourcing.persistence import AggregateRecorder, JSONTranscoder, Mapper, StoredEvent
+from eventsourcing.persistence import (
+    AggregateRecorder,
+    InfrastructureFactory,
+    JSONTranscoder,
+    Mapper,
+    StoredEvent,
+)
+from eventsourcing.popo import POPOFactory
 from eventsourcing.utils import Environment, EnvType
 
 from kcode_session_history.domain.chatend.events import Event
@@ -61,6 +68,10 @@ class Stream(Application[str], Generic[W, R]):
     def construct_env(self, name: str, env: EnvType | None = None) -> Environment:
         """Ignore the process's variables: they belong to the host's own applications."""
         return Environment(name, {})
+
+    def construct_factory(self, env: Environment) -> InfrastructureFactory:
+        """Spare the search for one: all that it makes here is the stock event store."""
+        return POPOFactory(env)
 
     def construct_mapper(self) -> Mapper[str]:
         """Use the given mapper."""

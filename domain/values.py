@@ -26,8 +26,9 @@ NOTHING: Sequence[Any] = FrozenList()
 
 def _json_schema(_: Any, __: GetCoreSchemaHandler) -> CoreSchema:
     return core_schema.json_or_python_schema(
-        json_schema=core_schema.no_info_after_validator_function(
-            freeze_parsed, core_schema.any_schema()
+        # Most stored values are null, which this way costs no call.
+        json_schema=core_schema.nullable_schema(
+            core_schema.no_info_after_validator_function(freeze_parsed, core_schema.any_schema())
         ),
         python_schema=core_schema.no_info_after_validator_function(
             freeze, core_schema.any_schema()

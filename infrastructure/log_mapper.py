@@ -67,7 +67,7 @@ class _Upload(TypedDict):
 _decode = TypeAdapter(_Stored).validator.validate_json
 _decode_upload = TypeAdapter(_Upload).validator.validate_json
 # The IDs that follow from an event's position are filled in before anybody else sees the event.
-_set = object.__setattr__
+_set, _set_box_id = object.__setattr__, vars(BoxCreated)["box_id"].__set__
 
 
 class LogMapper(LogCodec):
@@ -101,7 +101,7 @@ class LogMapper(LogCodec):
         if type(kind) is BoxCreated:
             if kind.box_id and kind.box_id != position:
                 raise CorruptionError(f"{_name(stored_event)} has the box ID {kind.box_id}")
-            _set(kind, "box_id", position)
+            _set_box_id(kind, position)
         elif type(kind) is PendingAllocated:
             if kind.pending_id and kind.pending_id.number != position:
                 raise CorruptionError(f"{_name(stored_event)} has the ID {kind.pending_id}")
