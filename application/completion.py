@@ -52,8 +52,6 @@ class Completion(Lifecycle):
             log.reusable = False
             if receipt is None:
                 self._mark_completing(id, expected_version)
-                # Before the transaction, which would keep the session locked all through archiving.
-                self._seal(log)
             else:
                 receipts.check_covers(receipt, log.sealed, log.objects)
             with self._store.transaction():
@@ -118,6 +116,10 @@ class Completion(Lifecycle):
                 self._controls.save(control, Change("completing", record.changed(completing=True)))
 
     def _seal(self, log: OpenLog) -> None:
+        # A transaction keeps its locks. Were a write to take this one first, in its own way, a
+        # thread that queued for the session meanwhile would deadlock with our commit.
+        with self._store.lock(log.id):
+            log.refresh()
         while not log.sealed:
             length = log.length
             try:
@@ -129,6 +131,7 @@ class Completion(Lifecycle):
                     raise
 
     def _archive(self, record: SessionRecord, log: OpenLog) -> CompletionReceipt:
+        self._seal(log)
         object_ids = {str(name): self._put(log.read(name)) for name in log.objects}
         with_state = checkpoints.stored_metadata(record) is not None
         archive_id = self._put(archive_chunks(log, with_state=with_state))
