@@ -145,12 +145,11 @@ class Creation(Service):
 
         def create() -> SessionRecord:
             about = self._new_metadata(kind, effective_context_tokens, None, started_at)
-            draft = Draft(Ledger(about), about.created_at)
-            draft.create_box("Source", BoxOwner.USER, text)
-            entry = (about.session_id, draft.events[0], None)
+            events = self._first_events(
+                about, lambda draft: draft.create_box("Source", BoxOwner.USER, text)
+            )
             state = checkpoints.first_state(about, source_session_type, {}, ingressSource=source)
-            first = self._backend.log_codec.to_stored_event(entry)
-            return self._create("enqueue_ingress", about, state, [first])
+            return self._create("enqueue_ingress", about, state, events)
 
         return self._once(key, create)
 
@@ -167,6 +166,13 @@ class Creation(Service):
             ),
             session_id=self._backend.new_id(),
         )
+
+    def _first_events(
+        self, metadata: SessionMetadata, decide: Callable[[Draft], object]
+    ) -> list[StoredEvent]:
+        decide(draft := Draft(Ledger(metadata), metadata.created_at))
+        encode = self._backend.log_codec.to_stored_event
+        return [encode((metadata.session_id, event, None)) for event in draft.events]
 
     def _once(self, key: Key, create: Callable[[], SessionRecord]) -> Created[SessionRecord]:
         if found := self._replayed(key):
@@ -236,6 +242,14 @@ class Creation(Service):
         if self._controls.receipt(session_id):
             return lifecycle.refusal(session_id, Phase.COMPLETE, "open_session")
         return NotFoundError(f"session {session_id} does not exist")
+
+
+@validating
+def create_filled(service: Creation, size: int, decide: Callable[[Draft], object]) -> str:
+    """Make a conversation that appears with the events of a decision, or not at all."""
+    metadata = service._new_metadata(SessionKind.CONVERSATION, size, None, None)
+    state = checkpoints.first_state(metadata, checkpoints.type_of(metadata.kind), {})
+    return service._create("start", metadata, state, service._first_events(metadata, decide)).id
 
 
 def _intent(requested_at: str, minutes: float | None, prompt: str | None) -> dict[str, Any]:

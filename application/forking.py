@@ -23,7 +23,9 @@ from kcode_session_history.domain.checks import require_count, validating
 from kcode_session_history.domain.control import checkpoints
 from kcode_session_history.domain.control.records import CompletionReceipt, SessionRecord
 from kcode_session_history.domain.errors import ConflictError, NotFoundError
+from kcode_session_history.domain.values import unchecked
 
+_trusted_metadata = unchecked(SessionMetadata)
 _Object = tuple[ObjectInfo, Iterable[bytes]]
 
 
@@ -50,8 +52,13 @@ class Forking(Creation, Reading):
             require_count(at, "at")
         past = self._past(id, at)
         source = past.metadata
-        metadata = self._new_metadata(
-            source.kind, source.effective_context_tokens, source.channel, None
+        # What the source was given need not pass today's rules for new values.
+        metadata = _trusted_metadata(
+            self._backend.new_id(),
+            source.kind,
+            self._backend.time_text(None),
+            source.effective_context_tokens,
+            source.channel,
         )
         stored = [
             StoredEvent(metadata.session_id, position, "event", state)

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
-from kcode_session_history.domain.checks import adapter, check_storable, require_mapping
+from kcode_session_history.domain.checks import adapter, require_mapping
 from kcode_session_history.domain.control.records import SessionRecord
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.json_values import FrozenDict, freeze, freeze_parsed
@@ -53,7 +53,6 @@ def first_state(
     metadata: SessionMetadata, session_type: str, given: Mapping[str, Any], **owned: Any
 ) -> FrozenDict:
     """Build the checkpoint of a new session."""
-    check_storable(metadata)
     owned |= {
         "sessionId": metadata.session_id,
         "sessionType": session_type,

@@ -1,3 +1,6 @@
+import json
+from hashlib import sha256
+
 import pytest
 
 from kcode_session_history import (
@@ -145,6 +148,26 @@ def test_what_cannot_be_forked_is_refused(open_history, history, session):
     history.complete(session.id, CompletionReceipt(session_object_id="elsewhere"))
     with pytest.raises(ConflictError, match="archived elsewhere"):
         history.fork(session.id)
+
+
+@pytest.mark.parametrize("completed", [False, True])
+def test_a_channel_that_only_rust_would_have_taken_is_forked_too(tmp_path, completed):
+    with SessionHistory.open(tmp_path) as history:
+        source = history.create_session(effective_context_tokens=9000, channel="shallow")
+        source.create_box("Question", BoxOwner.USER, "When is high tide?")
+    (journal,) = tmp_path.rglob("*.session-control")
+    deep = "[" * 120 + "]" * 120
+    record = journal.read_text().split(" ", 1)[1].strip().replace('"shallow"', deep)
+    journal.write_text(f"{sha256(record.encode()).hexdigest()} {record}\n")
+
+    with SessionHistory.open(tmp_path) as history:
+        if completed:
+            history.finish(source.id)
+        fork_id = history.fork(source.id).id
+    with SessionHistory.open(tmp_path) as history:
+        state = history.open_session(fork_id).state
+        assert (state.metadata.channel, len(state.boxes)) == (json.loads(deep), 1)
+        history.finish(fork_id)
 
 
 def test_a_damaged_object_leaves_no_file_behind(tmp_path):

@@ -1,10 +1,13 @@
+import errno
 import json
+from itertools import count
 
 import pytest
 from click.testing import CliRunner
 
 from kcode_session_history import SessionHistory
 from kcode_session_history.cli import main
+from kcode_session_history.infrastructure.files.disk import Disk
 from tests.messages.samples import (
     CONVERSATIONS,
     FORMATS,
@@ -106,6 +109,37 @@ def test_a_bad_file_gets_its_line_and_cause_and_leaves_nothing(run, tmp_path, da
     assert done.exit_code == 1
     assert f"chat.json: {message}" in done.stderr
     assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.parametrize("operation", ["write", "sync", "sync_directory"])
+def test_a_disk_that_fails_during_an_import_leaves_no_part_of_a_session(
+    run, tmp_path, monkeypatch, operation
+):
+    messages, real = CONVERSATIONS["anthropic"], getattr(Disk, operation)
+    SessionHistory.open(tmp_path / "data").close()
+
+    def import_with_room_for(calls):
+        made = count()
+
+        def failing(*arguments):
+            if next(made) >= calls:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Disk, operation, failing)
+            return run("import", "-", input=json.dumps(messages))
+
+    for calls in count():
+        done = import_with_room_for(calls)
+        with SessionHistory.open(tmp_path / "data") as history:
+            for row in history.summaries():
+                assert history.read(row.id).state.stored_messages() == messages
+            assert not history.health().damaged
+        if done.exit_code == 0:
+            break
+        assert "No space left" in done.stderr
+    assert calls > 0
 
 
 def test_export_converts_a_completed_session_into_a_file(run, imported, tmp_path):

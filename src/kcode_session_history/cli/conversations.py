@@ -40,13 +40,12 @@ def import_(
     The store is made if it does not exist. For standard input, FILE is -.
     """
     from kcode_session_history import SessionHistory
-    from kcode_session_history.application.session import commit
+    from kcode_session_history.application.creation import create_filled
     from kcode_session_history.domain.messages.documents import read_document
 
     def fill(history: SessionHistory) -> str:
-        with history, history.create_session(effective_context_tokens=context_tokens) as session:
-            commit(session, document.add_to)
-            return session.id
+        with history:
+            return create_filled(history, context_tokens, document.add_to)
 
     with working("Importing"):
         try:
