@@ -45,7 +45,10 @@ def test_the_demo_goes_on_to_completion_and_leaves_nothing(tmp_path, monkeypatch
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("machine", [LifecycleMachine, CommandMachine, BoxMachine])
-def test_the_manuals_diagrams_are_current(machine):
+@pytest.mark.parametrize(
+    ("machine", "page"),
+    [(LifecycleMachine, "lifecycle"), (CommandMachine, "lifecycle"), (BoxMachine, "concepts")],
+)
+def test_the_manuals_diagrams_are_current(machine, page):
     block = f"```mermaid\n{format(machine, 'mermaid').rstrip()}\n```"
-    assert block in (ROOT / "docs" / "lifecycle.md").read_text(), f"replace it with:\n{block}"
+    assert block in (ROOT / "docs" / f"{page}.md").read_text(), f"replace it with:\n{block}"
