@@ -116,10 +116,6 @@ class Completion(Lifecycle):
                 self._controls.save(control, Change("completing", record.changed(completing=True)))
 
     def _seal(self, log: OpenLog) -> None:
-        # A transaction keeps its locks. Were a write to take this one first, in its own way, a
-        # thread that queued for the session meanwhile would deadlock with our commit.
-        with self._store.lock(log.id):
-            log.refresh()
         while not log.sealed:
             length = log.length
             try:
