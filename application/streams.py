@@ -69,7 +69,7 @@ class Stream(Application[str], Generic[W, R]):
         """Ignore the process's variables: they belong to the host's own applications."""
         return Environment(name, {})
 
-    def construct_factory(self, env: Environment) -> InfrastructureFactory:
+    def construct_factory(self, env: Environment) -> InfrastructureFactory[Any]:
         """Spare the search for one: all that it makes here is the stock event store."""
         return POPOFactory(env)
 
