@@ -11,7 +11,7 @@ from kcode_session_history.domain.control.records import Created, StopRequest, S
 from kcode_session_history.domain.json_values import freeze
 from kcode_session_history.domain.times import instant
 
-_POLL_SECONDS = 0.02
+STOP_POLL_SECONDS = 0.02
 
 
 class Stops(Service):
@@ -55,7 +55,7 @@ class Stops(Service):
         """Wait for a session to have a pending stop, from any process. On timeout give `None`."""
         deadline = time.monotonic() + require_seconds(timeout, "timeout")
         while not (stop := self.pending_stop(id)) and (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(left, _POLL_SECONDS))
+            time.sleep(min(left, STOP_POLL_SECONDS))
         return stop
 
     def complete_stop(self, request_id: str, outcome: object = None) -> StopRequest:

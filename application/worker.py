@@ -21,6 +21,7 @@ from kcode_session_history.domain.checks import (
 from kcode_session_history.domain.control import checkpoints, stops
 from kcode_session_history.domain.control.lifecycle import MAX_DIAGNOSTIC_LENGTH
 from kcode_session_history.domain.control.records import CompletionReceipt, SessionRecord
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import (
     CapacityExceededError,
     ConflictError,
@@ -117,7 +118,7 @@ class IngressWorker:
         handler: IngressHandler,
         *,
         poll_seconds: float = 1.0,
-        effective_context_tokens: int = 128_000,
+        effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
     ) -> None:
         if not callable(handler) or iscoroutinefunction(handler):
             raise InvalidInputError(_NOT_PLAIN)

@@ -166,9 +166,9 @@ def test_help_loads_neither_the_library_nor_an_extra():
 def test_long_work_shows_progress_on_a_terminal_only():
     code = """if True:
         import time
-        from kcode_session_history.cli import _common
-        _common._TICK_SECONDS = 0.01
-        with _common.working("Reading"):
+        from kcode_session_history.cli import _output
+        _output._TICK_SECONDS = 0.01
+        with _output.working("Reading"):
             time.sleep(0.2)
     """
     assert python(code, capture_output=True, check=True).stderr == ""

@@ -30,7 +30,6 @@ from kcode_session_history.wiring import SessionHistory
 
 T = TypeVar("T")
 
-DEFAULT_CONTEXT_TOKENS = 128_000
 OPEN_HANDLES = 16
 """How many conversations of a history stay open. The rest wait in its own, bounded cache."""
 _SHOWN_ID_LENGTH = 512

@@ -7,7 +7,6 @@ from agents.memory import SessionABC, SessionSettings
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 
 from kcode_session_history.adapters._conversations import (
-    DEFAULT_CONTEXT_TOKENS,
     Conversations,
     require_name,
     summarizing_once,
@@ -16,6 +15,7 @@ from kcode_session_history.aio import AsyncSessionHistory, AsyncSummarizer
 from kcode_session_history.aio._threads import in_thread, in_waiting_thread
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain.checks import require_count, require_list
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.wiring import SessionHistory
 

@@ -11,11 +11,10 @@ from kcode_session_history.aio._bridge import Opening, Wrapper, opening_twin, tw
 from kcode_session_history.aio._session import AsyncObjectStream, AsyncSession
 from kcode_session_history.aio._threads import entered, in_waiting_thread
 from kcode_session_history.application.commands import CommandClaim
+from kcode_session_history.application.stops import STOP_POLL_SECONDS
 from kcode_session_history.domain.checks import require_seconds
 from kcode_session_history.domain.control.records import StopRequest
 from kcode_session_history.wiring import SessionHistory, Settings
-
-_POLL_SECONDS = 0.02
 
 
 class AsyncSessionHistory(Wrapper[SessionHistory]):
@@ -93,5 +92,5 @@ class AsyncSessionHistory(Wrapper[SessionHistory]):
         # It waits here and not in a thread, or a cancellation might never surface.
         deadline = time.monotonic() + require_seconds(timeout, "timeout")
         while not (stop := await self.pending_stop(id)) and time.monotonic() < deadline:
-            await asyncio.sleep(min(deadline - time.monotonic(), _POLL_SECONDS))
+            await asyncio.sleep(min(deadline - time.monotonic(), STOP_POLL_SECONDS))
         return stop

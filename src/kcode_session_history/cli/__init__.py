@@ -7,7 +7,7 @@ functions, so that `--help` stays quick.
 import pkgutil
 from importlib import import_module
 
-from kcode_session_history.cli._common import main
+from kcode_session_history.cli._group import main
 
 for _module in pkgutil.iter_modules(__path__):
     if not _module.name.startswith("_"):

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 from eventsourcing.persistence import StoredEvent
 
-from kcode_session_history.cli._common import one_line, open_history, resolve_id
+from kcode_session_history.cli._options import open_history, resolve_id
+from kcode_session_history.cli._output import one_line
 from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.chatend.events import Event

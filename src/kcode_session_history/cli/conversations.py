@@ -5,15 +5,15 @@ from typing import IO, Any
 
 import click
 
-from kcode_session_history.cli._common import (
+from kcode_session_history.cli._group import main
+from kcode_session_history.cli._options import (
+    context_tokens_option,
     data_option,
-    echo_json,
     json_option,
-    main,
     open_history,
     resolve_id,
-    working,
 )
+from kcode_session_history.cli._output import echo_json, working
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 
 _FORMATS = click.Choice(["openai-chat", "openai-responses", "anthropic"])
@@ -23,19 +23,12 @@ _FORMATS = click.Choice(["openai-chat", "openai-responses", "anthropic"])
 @click.argument("file", type=click.File("rb"))
 @data_option
 @click.option("--format", type=_FORMATS, help="By default it is told from the messages.")
-@click.option(
-    "--context-tokens",
-    type=click.IntRange(1, 2**64 - 1),
-    default=128_000,
-    show_default=True,
-    metavar="N",
-    help="The size of the model's context.",
-)
+@context_tokens_option(help="The size of the model's context.")
 @json_option
 def import_(
     file: IO[bytes], data: str, format: str | None, context_tokens: int, as_json: bool
 ) -> None:
-    """Make a session from a JSON or JSON Lines conversation, and print its ID.
+    """Make a session from a JSON or JSON Lines file, and print its ID.
 
     The store is made if it does not exist. For standard input, FILE is -.
     """

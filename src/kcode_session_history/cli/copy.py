@@ -1,10 +1,12 @@
-"""`session-history copy`."""
+"""`copy`."""
 
 from dataclasses import asdict
 
 import click
 
-from kcode_session_history.cli._common import echo_json, json_option, main, progress
+from kcode_session_history.cli._group import main
+from kcode_session_history.cli._options import json_option
+from kcode_session_history.cli._output import echo_json, progress
 
 
 @main.command()

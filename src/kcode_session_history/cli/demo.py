@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kcode_session_history.cli._common import main
+from kcode_session_history.cli._group import main
 
 if TYPE_CHECKING:
     from kcode_session_history import IngressJob, Session
@@ -16,7 +16,7 @@ _SKETCH = b'<svg xmlns="http://www.w3.org/2000/svg"><path d="M0 9 Q5 0 9 9"/></s
 
 @main.command()
 def demo() -> None:
-    """Play a short session, from its start to its archive, in a temporary directory."""
+    """Play a short session, in a temporary directory."""
     from kcode_session_history import IngressWorker, SessionHistory
 
     with TemporaryDirectory(prefix="session-history-") as data:

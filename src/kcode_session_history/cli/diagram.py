@@ -2,15 +2,14 @@
 
 import click
 
-from kcode_session_history.cli._common import (
-    echo_json,
+from kcode_session_history.cli._group import main
+from kcode_session_history.cli._options import (
     json_option,
-    main,
     open_history,
     optional_data_option,
     resolve_id,
-    working,
 )
+from kcode_session_history.cli._output import echo_json, working
 
 
 @main.command()

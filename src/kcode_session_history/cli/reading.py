@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kcode_session_history.cli._common import (
+from kcode_session_history.cli._group import main
+from kcode_session_history.cli._options import (
+    context_tokens_option,
     data_option,
-    echo_json,
     json_option,
-    main,
-    one_line,
     open_history,
     optional_data_option,
-    printable,
-    working,
 )
+from kcode_session_history.cli._output import echo_json, one_line, printable, working
 
 if TYPE_CHECKING:
     from kcode_session_history import SessionSummary
@@ -50,11 +48,8 @@ def list_sessions(data: str, phase: str | None, limit: int | None, as_json: bool
 @_target
 @optional_data_option
 @click.option("--at", type=click.IntRange(0), metavar="N", help="Show it as of event N.")
-@click.option(
-    "--context-tokens",
-    type=click.IntRange(1, 2**64 - 1),
-    metavar="N",
-    help="The context size, for a log that comes without metadata.",
+@context_tokens_option(
+    default=None, help="The context size, for a log that comes without metadata."
 )
 @click.option(
     "--session-type",

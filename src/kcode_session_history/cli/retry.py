@@ -2,16 +2,9 @@
 
 import click
 
-from kcode_session_history.cli._common import (
-    data_option,
-    echo_json,
-    json_option,
-    main,
-    one_line,
-    open_history,
-    resolve_id,
-    working,
-)
+from kcode_session_history.cli._group import main
+from kcode_session_history.cli._options import data_option, json_option, open_history, resolve_id
+from kcode_session_history.cli._output import echo_json, one_line, working
 
 
 @main.command()
@@ -19,7 +12,7 @@ from kcode_session_history.cli._common import (
 @data_option
 @json_option
 def retry(prefix: str, data: str, as_json: bool) -> None:
-    """Queue a session whose ingress failed again.
+    """Queue a failed ingress again.
 
     It gets a fresh budget of attempts, and keeps its checkpoint and its diagnostics.
     """

@@ -1,29 +1,18 @@
-"""`session-history salvage`."""
+"""`salvage`."""
 
 from dataclasses import asdict
 
 import click
 
-from kcode_session_history.cli._common import (
-    data_option,
-    echo_json,
-    json_option,
-    main,
-    one_line,
-    progress,
-)
+from kcode_session_history.cli._group import main
+from kcode_session_history.cli._options import context_tokens_option, data_option, json_option
+from kcode_session_history.cli._output import echo_json, one_line, progress
 
 
 @main.command()
 @click.argument("session", metavar="[ID]", required=False)
 @data_option
-@click.option(
-    "--context-tokens",
-    type=click.IntRange(1),
-    default=128_000,
-    show_default=True,
-    help="The context size of a session that has no lifecycle record left.",
-)
+@context_tokens_option(help="The context size of a session that has no lifecycle record left.")
 @json_option
 def salvage(session: str | None, data: str, context_tokens: int, as_json: bool) -> None:
     """Recover what comes before the damage, in one session or in all.

@@ -6,7 +6,9 @@ from functools import partial
 
 import click
 
-from kcode_session_history.cli._common import data_option, main, one_line, open_history, working
+from kcode_session_history.cli._group import main
+from kcode_session_history.cli._options import context_tokens_option, data_option, open_history
+from kcode_session_history.cli._output import one_line, working
 from kcode_session_history.domain.errors import NotFoundError
 
 
@@ -30,13 +32,7 @@ from kcode_session_history.domain.errors import NotFoundError
 @click.option(
     "--allow-origin", multiple=True, metavar="URL", help="A site whose pages may call the routes."
 )
-@click.option(
-    "--context-tokens",
-    type=click.IntRange(1, 2**64 - 1),
-    default=128_000,
-    metavar="N",
-    help="The context size of the sessions that clients start.  [default: 128000]",
-)
+@context_tokens_option(help="The context size of the sessions that clients start.")
 @click.option("--read-only", is_flag=True, help="Refuse every write, and change no byte.")
 def serve(
     data: str,

@@ -1,17 +1,12 @@
-"""`session-history verify`."""
+"""`verify`."""
 
 from dataclasses import asdict
 
 import click
 
-from kcode_session_history.cli._common import (
-    data_option,
-    echo_json,
-    json_option,
-    main,
-    one_line,
-    progress,
-)
+from kcode_session_history.cli._group import main
+from kcode_session_history.cli._options import data_option, json_option
+from kcode_session_history.cli._output import echo_json, one_line, progress
 
 
 @main.command()

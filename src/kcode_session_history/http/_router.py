@@ -10,6 +10,7 @@ from kcode_session_history._reports import summary_json
 from kcode_session_history.domain.chatend.objects import MAX_OBJECT_BYTES
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control.records import CommandStatus, Created, Phase, StopStatus
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._bodies import Command, Retry, Start, documented, json_body
@@ -29,7 +30,7 @@ _BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"*/*": {}}}}
 def create_router(
     history: SessionHistory,
     *,
-    effective_context_tokens: int = 128_000,
+    effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
     max_body_bytes: int = 2 * _MIB,
     max_retry_bytes: int = 128 * _MIB,
     max_upload_bytes: int = MAX_OBJECT_BYTES,

@@ -19,6 +19,7 @@ from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control import checkpoints, lifecycle
 from kcode_session_history.domain.control.aggregate import ControlEvent, Key
 from kcode_session_history.domain.control.records import SessionRecord
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import (
     ConflictError,
     InvalidInputError,
@@ -68,7 +69,7 @@ def salvage(
     location: Location,
     id: str | None = None,
     *,
-    effective_context_tokens: int = 128_000,
+    effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
     progress: Progress = lambda ids, _label: ids,
 ) -> list[Salvaged]:
     """Repair the session whose ID starts with `id`, or else every damaged one. Stop writers first.

@@ -11,6 +11,7 @@ from kcode_session_history.domain.control.aggregate import Change, Control, Cont
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import IngressFailure, SessionCommand, StopScope
 from kcode_session_history.domain.control.retry import RetryPolicy
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import NotFoundError, SessionHistoryError
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
 from kcode_session_history.testing.differences import require_error, require_same
@@ -136,7 +137,7 @@ class Steps:
         if self.control.exists:
             raise lifecycle.refusal(self.control.session_id, self.control.record.phase, trigger)
         kind, now = checkpoints.kind_of(session_type), times.spell(self.clock())
-        metadata = SessionMetadata(self.control.session_id, kind, now, 128_000)
+        metadata = SessionMetadata(self.control.session_id, kind, now, DEFAULT_CONTEXT_TOKENS)
         state = checkpoints.first_state(metadata, session_type, {})
         return lifecycle.begin(trigger, metadata, state, self.clock())
 

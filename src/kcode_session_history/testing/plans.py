@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kcode_session_history import Phase, SessionHistory
 from kcode_session_history.chatend import Event, SessionKind
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class SessionPlan:
     def create_in(self, history: SessionHistory) -> str:
         """Make the session, and give its ID. Past `ingress_pending`, it needs the writer lane."""
         phase = Phase(self.phase)
-        with history.create_session(effective_context_tokens=128_000, kind=self.kind) as session:
+        with history.create_session(
+            effective_context_tokens=DEFAULT_CONTEXT_TOKENS, kind=self.kind
+        ) as session:
             if self.events:
                 session.commit_events(self.events)
             for data in self.objects:

@@ -19,6 +19,7 @@ from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.checks import validating
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import SessionHistoryError
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
 from kcode_session_history.testing.differences import require_error, require_same
@@ -128,7 +129,7 @@ class Given:
 def given_events(
     *past: Event | EventKind,
     kind: SessionKind = SessionKind.CONVERSATION,
-    effective_context_tokens: int = 128_000,
+    effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
 ) -> Given:
     """Begin a scenario: `given_events(...).when(lambda session: ...).then(...)`."""
     session_id, now = str(RepeatableIds()()), times.spell(FakeClock()())

@@ -13,13 +13,14 @@ from pydantic_ai.conversation_store import (
     ConversationStore,
 )
 
-from kcode_session_history.adapters._conversations import DEFAULT_CONTEXT_TOKENS, Conversations
+from kcode_session_history.adapters._conversations import Conversations
 from kcode_session_history.adapters.pydantic_ai import _log
 from kcode_session_history.adapters.pydantic_ai._log import FRAMEWORK, Entry, Log
 from kcode_session_history.aio import AsyncSessionHistory
 from kcode_session_history.aio._threads import in_thread
 from kcode_session_history.application.session import Session, commit
 from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.wiring import SessionHistory
 
 T = TypeVar("T")

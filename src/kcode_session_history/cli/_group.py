@@ -1,0 +1,58 @@
+"""The group that every command joins. It turns each error into one line."""
+
+import io
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from kcode_session_history import __version__
+from kcode_session_history.cli._output import one_line, printable
+from kcode_session_history.domain.errors import SessionHistoryError
+
+
+class _LogLines(logging.Handler):
+    """Shows the library's warnings, which can quote stored text."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(printable(self.format(record)), err=True)
+
+
+@contextmanager
+def _errors_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
+        raise
+    except click.ClickException as error:
+        brief = click.ClickException(one_line(error.format_message()))
+        brief.exit_code = error.exit_code  # type: ignore[misc]
+        raise brief from None
+    except (SessionHistoryError, OSError, ModuleNotFoundError) as error:
+        raise click.ClickException(one_line(str(error))) from None
+
+
+class _Group(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _errors_in_one_line():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        handler = _LogLines(logging.WARNING)
+        logging.root.addHandler(handler)
+        try:
+            with _errors_in_one_line():
+                return super().invoke(ctx)
+        finally:
+            logging.root.removeHandler(handler)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Inspect and look after stored agent sessions."""

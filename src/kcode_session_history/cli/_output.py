@@ -1,0 +1,64 @@
+"""Reports and progress that are safe on any terminal."""
+
+import json
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import TypeVar
+
+import click
+
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.5
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would act on. Newlines and tabs stay."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """Make text safe for one line of a terminal."""
+    return " ".join(printable(text).split())
+
+
+def echo_json(value: object) -> None:
+    """Print a report. It is ASCII, so it is exact and safe on any terminal."""
+    click.echo(json.dumps(value, indent=2).replace("\x7f", "\\u007f"))
+
+
+def progress(items: Iterable[T], label: str) -> Iterator[T]:
+    """Go through items, with a bar on standard error if that is a terminal."""
+    with click.progressbar(
+        items, label=label, file=sys.stderr, hidden=not sys.stderr.isatty()
+    ) as bar:
+        yield from bar
+
+
+@contextmanager
+def working(label: str) -> Iterator[None]:
+    """Count the seconds of one long step, on standard error if that is a terminal."""
+    done = threading.Event()
+
+    def tick() -> None:
+        for ticks in count(1):
+            if done.wait(_TICK_SECONDS):
+                click.echo("\r\x1b[K" * (ticks > 1), err=True, nl=False)
+                return
+            click.echo(f"\r{label}: {ticks * _TICK_SECONDS:.1f} s", err=True, nl=False)
+
+    if not sys.stderr.isatty():
+        yield
+        return
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        ticker.join()
