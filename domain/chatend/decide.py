@@ -35,14 +35,23 @@ _box_dehydrated = unchecked(kinds.BoxDehydrated)
 class Draft:
     """A batch under construction. Each event is checked against the ledger and those before it."""
 
-    __slots__ = ("_boxes", "_source_terminated", "calls", "events", "ledger", "recorded_at")
+    __slots__ = (
+        "_contents",
+        "_phases",
+        "_source_terminated",
+        "calls",
+        "events",
+        "ledger",
+        "recorded_at",
+    )
 
     def __init__(self, ledger: Ledger, recorded_at: str) -> None:
         self.ledger = ledger
         self.recorded_at = recorded_at
         self.events: list[Event] = []
         self.calls = ledger.calls
-        self._boxes: dict[BoxId, Box] = {}
+        self._phases: dict[BoxId, str] = {}
+        self._contents: dict[BoxId, BoxContent] = {}
         self._source_terminated = ledger.source_terminated
 
     @property
@@ -120,13 +129,16 @@ class Draft:
 
     def box(self, box_id: BoxId) -> Box:
         """Get a box with the phase and the content that the batch so far leaves it."""
-        if box := self._boxes.get(box_id):
-            return box
         index = box_id - len(self.ledger.events) - 1
         new = self.events[index].kind if 0 <= index < len(self.events) else None
         if isinstance(new, kinds.BoxCreated):
-            return _sketch(box_id, new.name, new.owner, new.content, "hydrated")
-        return self.ledger.box(box_id)
+            box = _sketch(box_id, new.name, new.owner, new.content, "hydrated")
+        else:
+            box = self.ledger.box(box_id)
+        if box_id not in self._phases:
+            return box
+        content = self._contents.get(box_id, box.content)
+        return _sketch(box_id, box.name, box.owner, content, self._phases[box_id])
 
     def _create(
         self, name: str, owner: BoxOwner, content: BoxContent | str, recorded_at: str
@@ -163,21 +175,19 @@ class Draft:
         return event_id
 
     def _admit_change(self, change: kinds.BoxChange) -> None:
-        box = self._move(change)
+        self._move(change)
         match change:
             case kinds.CanonicalUpdated():
-                box.content = change.content
+                self._contents[change.box_id] = change.content
             case kinds.BoxRenamed():
                 _name(change.name)
             case kinds.BoxSummarized():
                 require_filled(change.text, "a summary")
 
-    def _move(self, change: kinds.BoxChange) -> Box:
+    def _move(self, change: kinds.BoxChange) -> None:
         """Take a box through its machine. The ledger's own box is left alone."""
         box = self.box(change.box_id)
-        phase = next_phase(box.id, box.phase, change.trigger)
-        moved = self._boxes[box.id] = _sketch(box.id, box.name, box.owner, box.content, phase)
-        return moved
+        self._phases[box.id] = next_phase(box.id, box.phase, change.trigger)
 
     def _admit_call(self, kind: kinds.ToolInvoked | kinds.ToolCompleted) -> None:
         if refusal := self.calls.refusal(kind):

@@ -2,7 +2,6 @@
 
 import re
 from typing import Any
-from zlib import crc32
 
 from kcode_session_history.domain.messages.parts import (
     REASONING,
@@ -32,13 +31,13 @@ OWN_PARTS = frozenset(
         "tool_use",
     }
 )
+CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 _ROLES = ("system", "user", "assistant")
 _MEDIA_TYPES = {
     "image": ("image/jpeg", "image/png", "image/gif", "image/webp"),
     "file": ("application/pdf",),
 }
-_NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9_-]")
 _SEE_ABOVE = "[shortened with the result above]"
 
 
@@ -86,7 +85,7 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
 
 def join(reply: list[Item], results: list[Item], converted: bool) -> list[Item]:
     """Lay out a reply and its results: one message each, and results before any other block."""
-    if converted and len(reply) > 1:
+    if converted and results and len(reply) > 1:
         reply = [{"role": "assistant", "content": _blocks(reply)}]
     blocks = _blocks(results)
     ordered = sorted(blocks, key=lambda block: unknown(block).label != "tool_result")
@@ -134,10 +133,10 @@ def _part(block: Any, path: Path, role: str) -> Part:
 def _block(part: Part, role: str) -> Item | None:
     if isinstance(part, Call) and part.portable:
         arguments = part.arguments_object()
-        return {"type": "tool_use", "id": _id(part.id), "name": part.name, "input": arguments}
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
     if isinstance(part, Result) and part.portable:
         blocks = [block for inner in part.parts if (block := _block(inner, role))]
-        result: Item = {"type": "tool_result", "tool_use_id": _id(part.id)}
+        result: Item = {"type": "tool_result", "tool_use_id": part.id}
         result["content"] = text_or_blocks(blocks)
         return result if part.ok else result | {"is_error": True}
     if isinstance(part, Media) and role == "user" and (source := _source(part)):
@@ -150,9 +149,3 @@ def _source(media: Media) -> Item | None:
     if media.data and media.media_type in _MEDIA_TYPES.get(media.kind, ()):
         return {"type": "base64", "media_type": media.media_type, "data": media.data}
     return {"type": "url", "url": media.url} if media.url.startswith("http") else None
-
-
-def _id(call_id: str) -> str:
-    """Spell an ID in the characters that the API takes, keeping different IDs apart."""
-    plain = _NOT_IN_AN_ID.sub("_", call_id)
-    return plain if plain and plain == call_id else f"{plain}_{crc32(call_id.encode()):08x}"

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.json_values import thaw
+from kcode_session_history.domain.messages import formats
 from kcode_session_history.domain.messages.entries import Entry, Message
 from kcode_session_history.domain.messages.formats import DIALECTS
 from kcode_session_history.domain.messages.parts import (
@@ -104,6 +105,10 @@ class Export:
     def _open(self, entry: Entry, call: Call, turn: _Turn) -> None:
         key = (call.id, call.portable)
         if earlier := self._waiting.get(key):
+            # Of one reply's calls with one ID, the first result is the first call's.
+            if earlier[2] == turn and (earlier[0].box_id, call.id) not in self._outcomes:
+                self._alone[entry.box_id].append(call)
+                return
             self._give_up(*earlier)
         self._waiting[key] = (entry, call, turn)
 
@@ -133,11 +138,16 @@ class Export:
             self._alone[entry.box_id].append(call)
 
     def _unique_id(self, caller: Entry, call_id: str) -> str:
-        """Some models use an ID again in each turn. Converted calls get one each."""
-        if call_id in self._used_ids and caller.format != self.format:
-            self.new_ids[caller.box_id][call_id] = call_id = f"{call_id}_{caller.box_id}"
-        self._used_ids.add(call_id)
-        return call_id
+        """Give a converted call an ID that the API takes. Some models use one in every turn."""
+        sent = call_id
+        if caller.format != self.format:
+            sent = formats.call_id(call_id, self.format)
+            if sent in self._used_ids:
+                sent = formats.call_id(f"{call_id}_{caller.box_id}", self.format)
+            if sent != call_id:
+                self.new_ids[caller.box_id][call_id] = sent
+        self._used_ids.add(sent)
+        return sent
 
     def _mend(self) -> None:
         """Take out the halves that are alone, and the reasoning that led only to them."""
@@ -175,7 +185,10 @@ def request(messages: list[Item], format: str) -> dict[str, Any]:
     system: list[Item] = []
     count = next((n for n, m in enumerate(messages) if m.get("role") != "system"), len(messages))
     for content in (message.get("content") for message in messages[:count]):
-        system += content if isinstance(content, list) else [{"type": "text", "text": content}]
+        if isinstance(content, list):
+            system += content
+        elif isinstance(content, str) and content.strip():  # the API refuses a blank block
+            system.append({"type": "text", "text": content})
     return ({"system": system} if system else {}) | {"messages": messages[count:]}
 
 

@@ -1,6 +1,8 @@
 """The three formats: what each must be able to do, and how to tell them apart."""
 
+import re
 from typing import Literal, Protocol, TypeAlias
+from zlib import crc32
 
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.messages import anthropic, openai_chat, openai_responses
@@ -10,6 +12,7 @@ MessageFormat: TypeAlias = Literal["openai-chat", "openai-responses", "anthropic
 """OpenAI Chat Completions, OpenAI Responses, or Anthropic Messages."""
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_NOT_PLAIN = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class Dialect(Protocol):
@@ -19,6 +22,8 @@ class Dialect(Protocol):
     """The keys of a message that no other format has."""
     OWN_PARTS: frozenset[str]
     """The types of content that no other format has."""
+    CALL_ID: re.Pattern[str]
+    """The call IDs that the API takes."""
 
     def read(self, item: Item) -> Reading:
         """Tell what a message holds."""
@@ -56,6 +61,13 @@ def read(item: object, format: str) -> Reading:
     if isinstance(item, dict) and (dialect := DIALECTS.get(format)):
         return dialect.read(item)
     return Reading("user", [unknown(item)])
+
+
+def call_id(given: str, format: str) -> str:
+    """Spell a call's ID so that a format's API takes it, keeping different IDs apart."""
+    if DIALECTS[format].CALL_ID.fullmatch(given):
+        return given
+    return f"{_NOT_PLAIN.sub('_', given[:31])}_{crc32(given.encode()):08x}"
 
 
 def telltale(item: Item) -> tuple[str, str] | None:

@@ -84,6 +84,7 @@ class MessageGauge:
         self.partners = export.partners
         self._format, self._export = format, export
         self._image_size = image_tokens * ESTIMATED_BYTES_PER_TOKEN
+        self._hidden_bodies: dict[int, str] = {}
         self._sizes: dict[BoxId, int] = {}
         self._total = _BRACKET
         for entry in export.entries():
@@ -111,12 +112,18 @@ class MessageGauge:
 
     def short_size(self, box: Box, summary: str | None) -> int:
         """Give a shortened box's bytes."""
-        entry, body = self._entries[box.id], summary or shown_body(_shortened(box, None))
+        entry, body = self._entries[box.id], summary or self._hidden_body(box)
         if box.id in self._export.new_ids:
             size, media = self._export.renamed(entry.shortened(body)).size(self._format)
         else:
             size, media = entry.short_size(self._format, body)
         return size + media * self._image_size
+
+    def _hidden_body(self, box: Box) -> str:
+        """Give a text as long as a dehydrated box's. Only the digits of the ID make it vary."""
+        if (body := self._hidden_bodies.get(digits := len(str(box.id)))) is None:
+            body = self._hidden_bodies[digits] = shown_body(_shortened(box, None))
+        return body
 
 
 def _shortened(box: Box, summary: str | None) -> Box:

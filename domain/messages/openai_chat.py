@@ -1,5 +1,6 @@
 """The messages of OpenAI's Chat Completions API."""
 
+import re
 from functools import reduce
 from typing import Any
 
@@ -23,6 +24,7 @@ from kcode_session_history.domain.messages.parts import (
 
 OWN_KEYS = frozenset({"tool_calls", "tool_call_id", "function_call"})
 OWN_PARTS = frozenset({"image_url", "file"})
+CALL_ID = re.compile(r".{1,40}")
 # The older function calls have no ID, so their name pairs them.
 _BY_NAME = "function:"
 

@@ -1,5 +1,7 @@
 """The items of OpenAI's Responses API."""
 
+import re
+
 from pydantic_core import to_json
 
 from kcode_session_history.domain.messages.parts import (
@@ -23,6 +25,7 @@ from kcode_session_history.domain.messages.parts import (
 
 OWN_KEYS: frozenset[str] = frozenset()
 OWN_PARTS = frozenset({"input_text", "output_text", "input_image", "input_file"})
+CALL_ID = re.compile(r".{1,64}")
 
 # Calls to the API's built-in tools, which the caller answers with an item of their own kind.
 _BUILT_IN_CALLS = frozenset(
@@ -59,7 +62,7 @@ _CONTROLS = frozenset(
 
 def read(item: Item) -> Reading:
     """Tell what an item holds."""
-    kind, role = item.get("type", "message"), item.get("role")
+    kind, role = item.get("type") or "message", item.get("role")
     if kind == "message" and role in ROLES:
         return Reading(role, _content(item, "content"))
     # Not `match`: its patterns would treble the cost, and each item of a session comes through.
@@ -126,7 +129,7 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
         return {**item, "arguments": to_json({"note": body}).decode()}
     if type(part) is Result and part.portable:
         return {**item, "output": body}
-    if item.get("type", "message") != "message" or "role" not in item:
+    if (item.get("type") or "message") != "message" or "role" not in item:
         return {"role": "user" if reading.role == "tool" else reading.role, "content": body}
     if not isinstance(item.get("content"), list):
         return {**item, "content": body}

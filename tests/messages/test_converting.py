@@ -187,6 +187,61 @@ def test_anthropic_gets_ids_that_are_plain_and_distinct(scratch):
     assert all(call_id.isidentifier() for call_id in ids)
 
 
+@pytest.mark.parametrize(("target", "longest"), [("openai-chat", 40), ("openai-responses", 64)])
+def test_openai_gets_ids_that_are_short_enough_and_distinct(scratch, target, longest):
+    for call_id in ("a" * longest, "a" * longest, "a" * longest + "1", "a" * longest + "2"):
+        pair = [call("anthropic", call_id), result("anthropic", call_id)]
+        scratch.add_messages(pair, format="anthropic")
+    messages = scratch.state.messages(target)
+    assert_sendable(messages, target)
+    sent = [call_id for message in messages for call_id in halves(message)[0]]
+    assert (sent[0], len(set(sent)), max(map(len, sent))) == ("a" * longest, 4, longest)
+
+
+@pytest.mark.parametrize("caller", FORMATS)
+@pytest.mark.parametrize("answerer", [*FORMATS, "repair"])
+def test_both_halves_have_one_id_whichever_formats_they_came_in(scratch, caller, answerer):
+    call_id = "functions.weather:0" * 4
+    scratch.add_messages([call(caller, call_id)], format=caller)
+    if answerer == "repair":
+        scratch.repair_unfinished_tools()
+    else:
+        scratch.add_messages([result(answerer, call_id)], format=answerer)
+    for target in FORMATS:
+        assert_sendable(messages := scratch.state.messages(target), target)
+        assert len(messages) == 2
+    assert scratch.state.messages(caller)[0] == call(caller, call_id)
+
+
+def test_a_result_never_goes_to_a_later_call_of_its_reply_with_the_same_id(scratch):
+    format = "openai-responses"
+    calls = [call(format, "a", name) for name in ("weather", "time")]
+    results = [result(format, "a", text) for text in ("Sleet", "Noon")]
+    scratch.add_messages(calls + results, format=format, strict=False)
+    assert scratch.state.messages(format) == [calls[0], results[0]]
+
+
+def test_a_call_may_be_made_again_right_after_its_repair(scratch):
+    format = "openai-responses"
+    scratch.add_messages([call(format, "a", "weather")], format=format)
+    scratch.repair_unfinished_tools()
+    again = [call(format, "a", "time"), result(format, "a", "Noon")]
+    scratch.add_messages(again, format=format)
+    assert all(item in scratch.state.messages(format) for item in again)
+
+
+def test_a_blank_system_message_is_no_system_prompt(scratch):
+    scratch.add_messages([{"role": "system", "content": " "}, user("Hi")], format="anthropic")
+    assert scratch.state.request("anthropic") == {"messages": [user("Hi")]}
+
+
+def test_a_null_type_is_a_message_as_a_missing_one_is(scratch):
+    (box_id,) = scratch.add_messages([{**user("Hi"), "type": None}], format="openai-responses")
+    assert scratch.state.messages("anthropic") == [user("Hi")]
+    scratch.summarize_box(box_id, "Greets.")
+    assert scratch.state.stored_messages() == [{**user("Greets."), "type": None}]
+
+
 def test_the_older_function_calls_pair_by_name(scratch):
     asked = assistant(None) | {"function_call": {"name": "weather", "arguments": OSLO}}
     answer = {"role": "function", "name": "weather", "content": "Sleet"}

@@ -1,4 +1,5 @@
 import json
+import math
 import threading
 
 import pytest
@@ -210,3 +211,22 @@ def test_a_built_in_call_and_its_screenshot_go_together(scratch):
     box_ids = scratch.add_messages([click, seen, assistant("Ok"), user("On")], format=RESPONSES)
     assert scratch.fit(500, format=RESPONSES).dehydrated == tuple(box_ids[:2])
     assert_sendable(scratch.state.stored_messages(), RESPONSES)
+
+
+@pytest.mark.parametrize("source", FORMATS)
+@pytest.mark.parametrize("target", FORMATS)
+def test_no_more_is_sent_than_a_fit_says(scratch, source, target):
+    exchange = [
+        assistant("One"),
+        assistant("Two"),
+        user("Weather? " * 40),
+        call(source, "weather:0", arguments=json.dumps({"city": "Oslo" * 40})),
+        result(source, "weather:0", "Sleet, 2 °C. " * 40),
+    ]
+    scratch.add_messages([*exchange * 8, user("Thanks")], format=source)
+    for limit in (10_000, 2000, 1500):
+        fit = scratch.fit(limit, format=target)
+        sent = json.dumps(scratch.state.messages(target), ensure_ascii=False, separators=(",", ":"))
+        tokens = math.ceil(len(sent.encode()) / 4)
+        merged = 0 if source == target or target != CHAT else 64  # two replies become one
+        assert tokens + merged == fit.tokens_after <= limit
