@@ -110,8 +110,11 @@ def _members(text: str, whole: _Found) -> Iterator[_Found]:
     value, offset, path = whole
     if key := _list_key(whole):
         for name in _PROMPTS:
-            if value.get(name):
-                yield _Found({"role": "system", "content": value[name]}, offset, (name,))
+            match value.get(name):
+                case [{"role": _}, *_] as items:  # as a response gives its instructions back
+                    yield from (_Found(item, offset, (name, n)) for n, item in enumerate(items))
+                case prompt if prompt:
+                    yield _Found({"role": "system", "content": prompt}, offset, (name,))
         value, path = value[key], (key,)
         if key == "input" and isinstance(value, str):
             yield _Found({"role": "user", "content": value}, offset, path)

@@ -142,6 +142,12 @@ def test_a_disk_that_fails_during_an_import_leaves_no_part_of_a_session(
     assert calls > 0
 
 
+def test_instructions_that_are_items_are_imported_as_items(run, imported):
+    rule = {"role": "developer", "content": "Be terse."}
+    session_id = imported(json.dumps({"instructions": [rule], "input": "Hi"}))
+    assert json.loads(run("export", session_id).stdout) == [rule, user("Hi")]
+
+
 def test_export_converts_a_completed_session_into_a_file(run, imported, tmp_path):
     session_id = imported(json.dumps(CONVERSATIONS["openai-chat"]))
     with SessionHistory.open(tmp_path / "data") as history:
