@@ -1,7 +1,7 @@
 """The repository of control aggregates. It keeps them, and the catalog, up to date."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Lock
@@ -14,6 +14,7 @@ from kcode_session_history.domain.checks import require_id, require_text
 from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.domain.control.aggregate import Change, Control, ControlEvent, Key
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
+from kcode_session_history.domain.control.remains import keys_in
 from kcode_session_history.domain.errors import (
     CorruptionError,
     NotFoundError,
@@ -24,6 +25,8 @@ from kcode_session_history.domain.times import spell_exactly
 logger = logging.getLogger("kcode_session_history")
 
 DAMAGE = (CorruptionError, UnsupportedFormatError)
+
+_CACHE_SIZE = 4096
 
 
 class CompletedError(NotFoundError):
@@ -42,17 +45,44 @@ class Controls:
         """The sessions whose journals cannot be read, each with the reason."""
         self._backend = backend
         self._store = backend.store
-        self._cache: LRUCache[str, Control] = LRUCache(4096)
+        self._cache: LRUCache[str, Control] = LRUCache(_CACHE_SIZE)
+        self._unlisted: dict[str, frozenset[Key]] = {}
+        """The sessions that damage keeps out of the catalog, with the keys that can be read."""
         self._indexing = Lock()
 
     def catalog(self) -> Catalog:
         """Give the catalog, with every acknowledged write in it. Hold no session's lock."""
         self._backend.require_open()
-        catalog = self._store.catalog
+        return self.index(self._store.catalog.outdated)
+
+    def index(self, choose: Callable[[], Collection[str]]) -> Catalog:
+        """Give the catalog, with the chosen sessions up to date. Hold no session's lock."""
         with self._indexing:
-            for session_id in catalog.outdated():
-                self._index_again(session_id)
-        return catalog
+            chosen = choose()
+            # A scan that does not fit into the cache would only flush it.
+            keep = len(chosen) <= _CACHE_SIZE
+            for session_id in chosen:
+                self._index_again(session_id, keep)
+        return self._store.catalog
+
+    def find(self, key: Key) -> str | None:
+        """Give the ID of the session that has a key. If it is damaged, raise that."""
+        catalog = self.catalog()
+        # Looked at before and after, since another thread may be moving the session either way.
+        unlisted = self._unlisted.copy()
+        if found := catalog.find(key):
+            return found
+        for session_id, keys in (unlisted | self._unlisted).items():
+            if key in keys:
+                with self.hold(session_id):  # unless it raises, it is mended and listed again
+                    found = catalog.find(key)
+        return found
+
+    def check(self, session_ids: Iterable[str]) -> None:
+        """Read some journals, so that `damaged` is right about them."""
+        for session_id in session_ids:
+            with suppress(*DAMAGE), self.hold(session_id):
+                pass
 
     def records(
         self, phase: Phase | None, after: Position | None = None, limit: int | None = None
@@ -104,17 +134,7 @@ class Controls:
     def hold(self, session_id: str) -> Iterator[Control]:
         """Hold a session that may have no lifecycle record."""
         with self._store.lock(session_id):
-            try:
-                control = self._load(session_id)
-            except BaseException as error:
-                self.forget(session_id)
-                if isinstance(error, DAMAGE):
-                    if session_id not in self.damaged:
-                        logger.error("session %s is damaged: %s", session_id, error)
-                    self.damaged[session_id] = str(error)
-                raise
-            self.damaged.pop(session_id, None)
-            yield control
+            yield self._current(session_id)
 
     def save(self, control: Control, *changes: Change) -> None:
         """Store changes in one write, and only then apply them."""
@@ -145,7 +165,25 @@ class Controls:
         with suppress(KeyError):
             self._cache.get(session_id, evict=True)
 
-    def _load(self, session_id: str) -> Control:
+    def _current(self, session_id: str, keep: bool = True) -> Control:
+        """Load a locked session, and note whether it is damaged."""
+        try:
+            control = self._load(session_id, keep)
+        except BaseException as error:
+            self.forget(session_id)
+            if isinstance(error, DAMAGE):
+                if session_id not in self.damaged:
+                    logger.error("session %s is damaged: %s", session_id, error)
+                self.damaged[session_id] = str(error)
+            raise
+        if session_id in self._unlisted:
+            if control.exists:
+                self._index(control)
+            del self._unlisted[session_id]
+        self.damaged.pop(session_id, None)
+        return control
+
+    def _load(self, session_id: str, keep: bool = True) -> Control:
         # The receipt alone decides: a crash may have left a completed session's files behind.
         if self._store.receipts.find(Key("session", session_id)):
             self.forget(session_id)
@@ -155,22 +193,25 @@ class Controls:
             control = self._cache.get(session_id)
         except KeyError:
             control = journal.load(session_id, Control(session_id).evolve)
-            if control.exists:
+            if keep and control.exists:
                 self._cache.put(session_id, control)
             return control
         return control.evolve(journal.after(session_id, control.version))
 
-    def _index_again(self, session_id: str) -> None:
+    def _index_again(self, session_id: str, keep: bool) -> None:
         catalog = self._store.catalog
         with self._store.lock(session_id):
             try:
-                with self.hold(session_id) as control:
-                    if control.exists:
-                        self._index(control)
-                    else:
-                        catalog.drop(session_id)
+                control = self._current(session_id, keep)
             except DAMAGE:
+                remains = self._store.journals.remains(session_id)
+                self._unlisted[session_id] = frozenset(keys_in(remains))
                 catalog.drop(session_id)
+            else:
+                if control.exists:
+                    self._index(control)
+                else:
+                    catalog.drop(session_id)
 
     def _index(self, control: Control) -> None:
         self._store.catalog.put(Listing.of(control), control.new_keys)

@@ -184,11 +184,13 @@ class Creation(Service):
 
     def _replayed(self, key: Key) -> SessionRecord | None:
         # In this order, because completion lists the receipt before it leaves the catalog.
-        if session_id := self._controls.catalog().find(key):
+        if session_id := self._controls.find(key):
             with self._controls.hold(session_id) as control:
                 if control.exists:
                     return control.record
         receipt = self._store.receipts.find(key)
+        if session_id and not receipt:
+            raise CorruptionError(f"the journal of session {session_id} is missing")
         return receipts.as_record(receipt) if receipt else None
 
     def _create(

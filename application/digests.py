@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from threading import Lock
+from typing import Any
 
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.controls import DAMAGE, logger
@@ -24,6 +25,8 @@ class Digest:
     objects: list[EventId] = field(default_factory=list)
     damage: str | None = None
     stamp: object = None
+    row: Any = None
+    """The row of the listing that was last made from it."""
 
 
 class Digests:
@@ -39,15 +42,20 @@ class Digests:
     def get(self, session_id: str) -> Digest:
         """Bring a log's digest up to date. Damage is reported in it, not raised."""
         with self._lock:
-            known = self._digests.get(session_id) or Digest()
             try:
-                digest = self._update(session_id, known)
+                digest = self._update(session_id, self._digests.get(session_id))
+                for event_id in digest.objects:
+                    self._backend.store.objects.describe(session_id, event_id)
             except (*DAMAGE, NotFoundError) as error:
                 digest = Digest(damage=str(error))
             self._digests[session_id] = digest
             if len(self._digests) >= self._sweep_at:
                 self._sweep()
         return digest
+
+    def knows(self, session_id: str) -> bool:
+        """Tell whether a log has been read before."""
+        return session_id in self._digests
 
     def report(self, session_id: str, damage: str) -> None:
         """Log a session's damage, once."""
@@ -67,13 +75,14 @@ class Digests:
                 self.forget(session_id)
         self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._digests))
 
-    def _update(self, session_id: str, known: Digest) -> Digest:
+    def _update(self, session_id: str, known: Digest | None) -> Digest:
         store, codec = self._backend.store, self._backend.log_codec
         digest = Digest()
-        if known.event_count:
+        if known and not known.damage:
             info = store.logs.info(session_id)
-            unchanged = (info.length, info.stamp) == (known.event_count, known.stamp)
-            if unchanged or info.length > known.event_count:
+            if (info.length, info.stamp) == (known.event_count, known.stamp):
+                return known
+            if info.length > known.event_count:
                 digest = Digest(known.event_count, known.box_count, known.title, [*known.objects])
         for stored in store.logs.select_events(session_id, gt=digest.event_count):
             digest.event_count += 1
@@ -88,6 +97,4 @@ class Digests:
             elif allocates_object(kind):
                 digest.objects.append(stored.originator_version)
         digest.stamp = store.logs.info(session_id).stamp
-        for event_id in digest.objects:
-            store.objects.describe(session_id, event_id)
         return digest

@@ -12,6 +12,7 @@ from kcode_session_history.application.objects import Objects
 from kcode_session_history.application.reading import Reading
 from kcode_session_history.application.stops import Stops
 from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.domain.errors import (
     ConflictError,
     InvalidInputError,
@@ -47,8 +48,11 @@ class History(Forking, Reading, Listing, Completion, Commands, Stops, Objects):
         if self._store.read_only:
             return
         self._store.recover()
-        self._requeue_abandoned(self._claims())
-        for session_id in self._controls.catalog().compactable():
+        # The other sessions wait for the first query over all, which many programs never make.
+        catalog = self._controls.index(self._store.untidy)
+        claimed = catalog.page(Phase.INGRESS_IN_PROGRESS, None, None)
+        self._requeue_abandoned([(record, self._holder(record)) for record in claimed])
+        for session_id in catalog.compactable():
             try:
                 self._controls.compact(session_id)
             except NotFoundError:

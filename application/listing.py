@@ -1,15 +1,17 @@
 """Lists sessions, a page at a time, and reports the damaged ones."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from heapq import merge
 from itertools import islice
 
+from kcode_session_history.application.controls import DAMAGE
 from kcode_session_history.application.ports import Position
 from kcode_session_history.application.service import Service
 from kcode_session_history.domain.checks import coerce, require_count, require_text
 from kcode_session_history.domain.control import receipts
-from kcode_session_history.domain.control.records import Phase, SessionRecord
+from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
 from kcode_session_history.domain.errors import InvalidInputError
 
 
@@ -63,23 +65,22 @@ class Listing(Service):
         if limit is not None:
             limit = min(require_count(limit, "limit"), 2**62)
         start = None if after is None else _parse_cursor(after)
-        live = self._controls.records(phase, start, limit)
+        live = self._records(phase, start, limit)
         done = self._store.receipts.page(start, limit) if phase in (None, Phase.COMPLETE) else []
         # One that completed between the two queries is listed once.
         completed = {receipt.session_id for receipt in done}
-        rows = merge(
-            (_row(record) for record in live if record.id not in completed),
-            (_row(receipts.as_record(receipt)) for receipt in done),
-            self._unreadable(start) if phase is None else (),
-            key=_position,
-        )
-        return [self._with_digest(row) for row in islice(rows, limit)]
+        rows: Iterable[SessionSummary] = (self._row(it) for it in live if it.id not in completed)
+        unreadable = self._unreadable(start) if phase is None else []
+        if done or unreadable:
+            rows = merge(rows, map(_completed_row, done), unreadable, key=_position)
+        return list(islice(rows, limit))
 
     def find_ids(self, prefix: str) -> list[str]:
         """List the sessions whose ID, or archive ID, starts with a prefix. An exact one wins."""
         require_text(prefix, "prefix")
-        live = [record.id for record in self._controls.records(None)]
-        names = {name: name for name in (*live, *self._controls.damaged)}
+        self._backend.require_open()
+        stored = (name for name in self._store.session_ids() if name.startswith(prefix))
+        names = {name: name for name in stored if self._is_listed(name)}
         for receipt in self._store.receipts.all():
             archive_id = receipt.session_object_id
             names[archive_id] = names[receipt.session_id or archive_id] = archive_id
@@ -89,37 +90,61 @@ class Listing(Service):
 
     def health(self) -> Health:
         """Find the damaged sessions. It reads each log once, and afterwards only what is new."""
-        records = self._controls.records(None)
-        rows = [*self._unreadable(None), *(self._with_digest(_row(record)) for record in records)]
+        records = self._records(None)
+        rows = [*self._unreadable(None), *map(self._row, records)]
         return Health(sorted(row.id for row in rows if row.damaged))
+
+    def _records(
+        self, phase: Phase | None, start: Position | None = None, limit: int | None = None
+    ) -> list[SessionRecord]:
+        """Give a page of the sessions whose journals are sound."""
+        controls = self._controls
+        if limit != 0:
+            controls.check(list(controls.damaged))  # nobody announces a restored backup
+        while True:
+            records = controls.records(phase, start, limit)
+            if self._store.keeps_catalog:
+                controls.check(it.id for it in records if not self._digests.knows(it.id))
+            if not controls.damaged or controls.damaged.keys().isdisjoint(it.id for it in records):
+                return records
+
+    def _is_listed(self, session_id: str) -> bool:
+        try:
+            with self._controls.hold(session_id) as control:
+                return control.exists
+        except DAMAGE:
+            return True
 
     def _unreadable(self, start: Position | None) -> list[SessionSummary]:
         damaged = sorted(self._controls.damaged.copy().items())
         rows = (SessionSummary(id, None, "", damage=damage) for id, damage in damaged)
         return [row for row in rows if start is None or _position(row) > start]
 
-    def _with_digest(self, row: SessionSummary) -> SessionSummary:
-        if row.phase in (None, Phase.COMPLETE):
-            return row
-        digest = self._digests.get(row.id)
+    def _row(self, record: SessionRecord) -> SessionSummary:
+        digest = self._digests.get(record.id)
         if digest.damage:
-            if receipt := self._controls.receipt(row.id):
-                self._digests.forget(row.id)
-                return _row(receipts.as_record(receipt))
-            self._digests.report(row.id, digest.damage)
-        return SessionSummary(
-            row.id,
-            row.phase,
-            row.updated_at,
-            row.record,
+            if receipt := self._controls.receipt(record.id):
+                self._digests.forget(record.id)
+                return _completed_row(receipt)
+            self._digests.report(record.id, digest.damage)
+        row: SessionSummary | None = digest.row
+        if row and row.record is record:
+            return row
+        row = digest.row = SessionSummary(
+            record.id,
+            record.phase,
+            record.updated_at,
+            record,
             digest.title,
             digest.event_count,
             digest.box_count,
             digest.damage,
         )
+        return row
 
 
-def _row(record: SessionRecord) -> SessionSummary:
+def _completed_row(receipt: CompletionReceipt) -> SessionSummary:
+    record = receipts.as_record(receipt)
     return SessionSummary(record.id, record.phase, record.updated_at, record)
 
 

@@ -23,6 +23,7 @@ from kcode_session_history.domain.control.records import (
     SessionRecord,
     StopRequest,
 )
+from kcode_session_history.domain.errors import CorruptionError
 from kcode_session_history.domain.times import instant
 
 LOG_FORMAT_VERSION = "0.2.1"
@@ -96,6 +97,10 @@ class Journals(AggregateRecorder):
     @abstractmethod
     def replace(self, events: Sequence[StoredEvent]) -> None:
         """Append one session's next events and drop all the earlier ones, atomically."""
+
+    def remains(self, session_id: str) -> bytes:
+        """Give a journal as it is stored, a record to a line, even if it is damaged."""
+        return b""
 
 
 class ObjectInfo(NamedTuple):
@@ -220,6 +225,8 @@ class Store(ABC):
     """One open connection to stored sessions. Any number of threads share it."""
 
     read_only: bool
+    keeps_catalog = False
+    """Whether the catalog is stored, so that a listing says nothing of the journal's health."""
     logs: Logs
     journals: Journals
     objects: Objects
@@ -260,6 +267,17 @@ class Store(ABC):
     @abstractmethod
     def session_ids(self) -> Collection[str]:
         """Name every session that has a log or a journal, whatever state they are in."""
+
+    def untidy(self) -> Collection[str]:
+        """Name the outdated sessions that may hold a claim or need compaction. More do no harm."""
+        return self.catalog.outdated()
+
+    def check_catalog(self, control: Control) -> None:  # noqa: B027 (as `keeps_catalog`)
+        """Raise `CorruptionError` if a stored catalog disagrees with a locked session's journal."""
+
+    def check_receipts(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
+        """Give the receipts that can be read, and all that is wrong with the list."""
+        return self.receipts.all(), []
 
     def recover(self) -> None:  # noqa: B027 (most stores have nothing to do)
         """Clear away what crashes left: temporary data, and the rest of half-done deletions."""

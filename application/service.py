@@ -1,11 +1,11 @@
 """The base that the services of `SessionHistory` share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TypeVar
 
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.controls import CompletedError, Controls
+from kcode_session_history.application.controls import DAMAGE, CompletedError, Controls
 from kcode_session_history.application.digests import Digests
 from kcode_session_history.application.final_records import read_final_records
 from kcode_session_history.application.log_cache import LogCache
@@ -50,7 +50,7 @@ class Service:
             with self._borrow_log(record) as log:
                 yield log
         except (NotFoundError, CorruptionError):
-            if self._controls.receipt(record.id):
+            if self._receipt_if_gone(record.id):
                 raise lifecycle.refusal(record.id, Phase.COMPLETE, trigger) from None
             raise
 
@@ -60,7 +60,7 @@ class Service:
         require_id(key.value, f"the {key.kind}'s ID")
         if write:
             self._backend.require_writable()
-        if session_id := self._controls.catalog().find(key):
+        if session_id := self._controls.find(key):
             with self._controls.hold(session_id) as control:
                 if key.value in control.commands or key.value in control.stops:
                     yield control
@@ -82,9 +82,19 @@ class Service:
         try:
             return live(record)
         except (NotFoundError, ConflictError, CorruptionError):
-            if receipt := self._controls.receipt(session_id):
+            if receipt := self._receipt_if_gone(session_id):
                 return completed(receipt)
             raise
+
+    def _receipt_if_gone(self, session_id: str) -> CompletionReceipt | None:
+        """Explain a failure on a session that had a record. Only completion may take its log."""
+        try:
+            with suppress(*DAMAGE):
+                self._store.logs.info(session_id)
+        except NotFoundError:
+            if not self._controls.receipt(session_id):
+                raise CorruptionError(f"the log of session {session_id} is missing") from None
+        return self._controls.receipt(session_id)
 
     def _control_records(self, session_id: str) -> tuple[list[SessionCommand], list[StopRequest]]:
         """List a session's commands and its stops."""

@@ -1,5 +1,7 @@
 """Maps control events to their stored form: a kind, a time, and the subject's whole record."""
 
+import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
 from eventsourcing.persistence import StoredEvent
@@ -9,8 +11,14 @@ from typing_extensions import TypedDict
 
 from kcode_session_history.application.streams import Codec
 from kcode_session_history.domain.checks import describe, require_record_size
-from kcode_session_history.domain.control.aggregate import ControlEvent, ForeignRecord
-from kcode_session_history.domain.control.records import SessionCommand, SessionRecord, StopRequest
+from kcode_session_history.domain.control.aggregate import SNAPSHOT, ControlEvent, ForeignRecord
+from kcode_session_history.domain.control.checkpoints import SNAPSHOT_KEYS
+from kcode_session_history.domain.control.records import (
+    Phase,
+    SessionCommand,
+    SessionRecord,
+    StopRequest,
+)
 from kcode_session_history.domain.errors import CorruptionError
 
 TOPIC = "control"
@@ -40,6 +48,20 @@ _decode = TypeAdapter[Any](
         Field(discriminator="kind"),
     ]
 ).validator.validate_json
+
+
+_UNTIDY_WORD = re.compile(f'"(?:{"|".join([Phase.INGRESS_IN_PROGRESS, *SNAPSHOT_KEYS])})"'.encode())
+_COMPACTED = re.compile(rb'\{[^{]*"event":"%b"' % SNAPSHOT.encode())
+
+
+def is_tidy(records: Sequence[bytes]) -> bool:
+    """Tell, without decoding, that a journal has no claim on the lane and nothing to compact.
+
+    `False` means perhaps not.
+    """
+    if any(map(_UNTIDY_WORD.search, records)):
+        return False
+    return len(records) < 2 or all(map(_COMPACTED.match, records))
 
 
 class JournalMapper(Codec[ControlEvent, ControlEvent]):

@@ -16,7 +16,8 @@ from kcode_session_history.domain.control.records import (
 )
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError
 
-_SNAPSHOT = "compacted"
+SNAPSHOT = "compacted"
+"""The name of each event that compaction writes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,14 +118,14 @@ class Control:
         """Give the fewest changes that lead to this state."""
         subjects: list[Subject] = [self.record, *self.commands.values(), *self.stops.values()]
         subjects += self.foreign
-        return [Change(_SNAPSHOT, subject) for subject in subjects]
+        return [Change(SNAPSHOT, subject) for subject in subjects]
 
     def evolve(self, events: Iterable[ControlEvent]) -> "Control":
         """Take in events that are already stored."""
         for event in events:
             match event.subject:
                 case SessionRecord() as record:
-                    if event.name == _SNAPSHOT and self.exists:
+                    if event.name == SNAPSHOT and self.exists:
                         self.foreign.clear()  # another process compacted: they all come again
                     self._take_record(record)
                 case SessionCommand() as command:

@@ -116,6 +116,11 @@ class FileJournals(Journals):
         ]
         return narrow(events, lte, desc, limit)
 
+    def remains(self, session_id: str) -> bytes:
+        with suppress(MissingFileError), self._files.open(self._layout.journal(session_id)) as fd:
+            return self._files.read(fd)
+        return b""
+
     def forget(self, session_id: str) -> None:
         """Drop what is known about a journal."""
         self._cursors.pop(session_id, None)

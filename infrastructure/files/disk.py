@@ -46,6 +46,14 @@ class Disk:
         status = os.fstat(fd)
         return status.st_ino, status.st_mtime_ns
 
+    def status(self, path: str) -> tuple[int, object] | None:
+        """Give a file's size and its `stamp` without opening it, or `None` if the name is free."""
+        try:
+            status = os.lstat(path)
+        except FileNotFoundError:
+            return None
+        return status.st_size, (status.st_ino, status.st_mtime_ns)
+
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)
 

@@ -7,7 +7,7 @@ from kcode_session_history.application.ports import Position
 from kcode_session_history.domain.control.aggregate import Key
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.infrastructure.files import receipt_lines
-from kcode_session_history.infrastructure.files.files import Files, MissingFileError
+from kcode_session_history.infrastructure.files.files import Files, MissingFileError, storage_error
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.memory.indexes import MemoryReceipts
 
@@ -47,21 +47,24 @@ class FileReceipts:
         return receipt
 
     def find(self, key: Key) -> CompletionReceipt | None:
-        return self._current().find(key)
+        return self.current().find(key)
 
     def all(self) -> list[CompletionReceipt]:
-        return self._current().all()
+        return self.current().all()
 
     def page(self, after: Position | None, limit: int | None) -> list[CompletionReceipt]:
-        return self._current().page(after, limit)
+        return self.current().page(after, limit)
 
-    def _current(self) -> MemoryReceipts:
-        with suppress(MissingFileError):
-            with self._files.open(self._path) as fd:
-                if self._state(fd) == self._seen:
-                    return self._index
-            with self._files.locked(self._path) as fd:
-                self._catch_up(fd)
+    def current(self) -> MemoryReceipts:
+        """Give the index, with every receipt that is listed by now."""
+        # Every read of a session asks, so the usual answer takes one system call.
+        try:
+            if self._files.disk.status(self._path) == self._seen:
+                return self._index
+        except OSError as error:
+            raise storage_error(error, self._path) from error
+        with suppress(MissingFileError), self._files.locked(self._path) as fd:
+            self._catch_up(fd)
         return self._index
 
     def _state(self, fd: int) -> tuple[int, object]:

@@ -18,17 +18,18 @@ from kcode_session_history.domain.errors import (
     StorageError,
     UnsupportedFormatError,
 )
-from kcode_session_history.infrastructure.files import scratch
+from kcode_session_history.infrastructure.files import journal_lines, scratch
 from kcode_session_history.infrastructure.files.archive import FileArchive
 from kcode_session_history.infrastructure.files.control_journal import FileJournals
 from kcode_session_history.infrastructure.files.disk import Disk
 from kcode_session_history.infrastructure.files.feed import ChangeFeed, FileCatalog
 from kcode_session_history.infrastructure.files.files import Files, MissingFileError, logger
 from kcode_session_history.infrastructure.files.intents import Intents
-from kcode_session_history.infrastructure.files.layout import Layout, SessionFiles
+from kcode_session_history.infrastructure.files.layout import JOURNAL, Layout, SessionFiles
 from kcode_session_history.infrastructure.files.pending_objects import FileObjects
 from kcode_session_history.infrastructure.files.receipts import FileReceipts
 from kcode_session_history.infrastructure.files.session_log import FileLogs
+from kcode_session_history.infrastructure.journal_mapper import is_tidy
 from kcode_session_history.infrastructure.log_mapper import LogMapper
 
 _CLAIMANT = ".claimant"
@@ -37,6 +38,35 @@ _CLAIMANT = ".claimant"
 class _Transaction(local):
     created: list[str] | None = None
     """The sessions whose logs this thread has made since its outermost `transaction` began."""
+
+
+class _SessionLock:
+    """The lock of a session's log or, if it has none, of the directory in which logs appear."""
+
+    __slots__ = ("_files", "_held", "_layout", "_log")
+
+    def __init__(self, files: Files, layout: Layout, session_id: str) -> None:
+        self._files, self._layout, self._log = files, layout, layout.log(session_id)
+
+    def __enter__(self) -> None:
+        while not self._take(self._log):
+            self._take(self._layout.sessions, os.O_RDONLY)
+            with ExitStack() as stack:
+                stack.push(self)
+                if not self._files.exists(self._log):
+                    stack.pop_all()
+                    return
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._held.__exit__(kind, error, trace)
+
+    def _take(self, path: str, flags: int | None = None) -> bool:
+        self._held = self._files.locked(path, flags)
+        try:
+            self._held.__enter__()
+        except MissingFileError:
+            return False
+        return True
 
 
 class FileStore(Store):
@@ -100,21 +130,8 @@ class FileStore(Store):
         finally:
             self._transaction.created = None
 
-    @contextmanager
-    def lock(self, session_id: str) -> Iterator[None]:
-        log = self.layout.log(session_id)
-        with ExitStack() as stack:
-            while True:
-                with suppress(MissingFileError):
-                    stack.enter_context(self.files.locked(log))
-                    break
-                # A session without a log is guarded by the directory, under which logs appear.
-                with suppress(MissingFileError):
-                    stack.enter_context(self.files.locked(self.layout.sessions, os.O_RDONLY))
-                if not self.files.exists(log):
-                    break
-                stack.close()
-            yield
+    def lock(self, session_id: str) -> AbstractContextManager[object]:
+        return _SessionLock(self.files, self.layout, session_id)
 
     def named_lock(self, name: str) -> AbstractContextManager[object]:
         return self.files.locked(f"{self.layout.run}/{name}.lock", os.O_RDWR | os.O_CREAT)
@@ -160,12 +177,18 @@ class FileStore(Store):
                 self._intents.settle(session_id)
         names = files.names(layout.sessions)
         scratch.sweep(files, layout.sessions, names)
+        completed = self.receipts.current()
         for session_id, found in layout.group(names).items():
-            if self.receipts.find(Key("session", session_id)):
+            if completed.find(Key("session", session_id)):
                 with self.lock(session_id):
                     self._delete(session_id, [*found.objects.values(), *found.temporary])
             elif found.objects or found.temporary:
                 self.remove_strays(session_id, found)
+
+    def untidy(self) -> Collection[str]:
+        names = self.files.names(self.layout.sessions)
+        ids = (name.removesuffix(JOURNAL) for name in names if name.endswith(JOURNAL))
+        return sorted(it for it in ids if self._is_untidy(it) and is_plain_id(it))
 
     def remove_strays(self, session_id: str, found: SessionFiles) -> None:
         """Remove the object files that no event refers to. A damaged or lost log keeps all."""
@@ -189,6 +212,11 @@ class FileStore(Store):
             if self._presence:
                 self._presence.close()
                 self._presence = None
+
+    def _is_untidy(self, session_id: str) -> bool:
+        # Without the lock: what a live writer is doing now is not for a start-up to tidy.
+        found = journal_lines.scan(self.journals.remains(session_id), 0, "")
+        return found.damage is not None or not is_tidy(found.records)
 
     def _note_created(self, session_id: str) -> None:
         if self._transaction.created is not None:

@@ -60,6 +60,9 @@ class MemoryJournals(_Recorder, Journals):
             self.delete(str(events[0].originator_id))
             self._update_table(events)
 
+    def remains(self, session_id: str) -> bytes:
+        return b"\n".join(event.state for event in self.select_events(session_id))
+
 
 class MemoryLogs(_Recorder, Logs):
     """The session logs."""

@@ -19,6 +19,7 @@ from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control import checkpoints, lifecycle
 from kcode_session_history.domain.control.aggregate import ControlEvent, Key
 from kcode_session_history.domain.control.records import SessionRecord
+from kcode_session_history.domain.control.remains import keys_in
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import (
     ConflictError,
@@ -210,12 +211,19 @@ class _Salvage:
         if record is None:
             kind = SessionKind.CONVERSATION
             metadata = SessionMetadata(self._id, kind, header.created_at, self._context_tokens)
-            state = checkpoints.first_state(metadata, checkpoints.type_of(kind), {})
+            state = checkpoints.first_state(metadata, checkpoints.type_of(kind), {}, **self._ids())
             record = lifecycle.begin("start", metadata, state, now)
         event = ControlEvent(self._id, 2, "salvaged", spell_exactly(now), record)
         self._store.journals.replace([JournalMapper().to_stored_event(event)])
         self._found.journal.end = 0
         self._note_journal(kept, record)
+
+    def _ids(self) -> dict[str, object]:
+        """Keep the idempotency ID if it can be read, or a replay would make a second session."""
+        found = dict(reversed(keys_in(self._found.journal.data)))
+        if "start" in found:
+            return {"startIdempotencyId": found["start"]}
+        return {"ingressSource": {"idempotencyId": found["source"]}} if "source" in found else {}
 
     def _note_journal(self, kept: int, record: SessionRecord) -> None:
         journal = self._found.journal

@@ -106,6 +106,15 @@ class MemoryDisk(Disk):
         with self._using("stamp", fd) as (number, file):
             return number, file.revision
 
+    def status(self, path: str) -> tuple[int, object] | None:
+        """Give a file's size and its `stamp` without opening it, or `None` if the name is free."""
+        with self._turn:
+            self._before(Operation("status", path))
+            if (number := self._find(path)) is None:
+                return None
+            node = self._nodes[number]
+            return len(node.visible), (number, node.revision if isinstance(node, File) else None)
+
     def truncate(self, fd: int, size: int) -> None:
         """Change a file's size."""
         with self._using("truncate", fd) as (number, file):
