@@ -19,6 +19,7 @@ from kcode_session_history.domain.checks import require_id
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError
 from kcode_session_history.infrastructure.digests import verified
 from kcode_session_history.infrastructure.postgres.database import Database
+from kcode_session_history.infrastructure.postgres.schema import stored_text
 
 _PLACE = """
     WITH left_over AS (
@@ -122,7 +123,8 @@ class PostgresObjects:
         file_name, media_type, blob, size, checksum, stored_size = rows[0]
         if stored_size != size:
             raise CorruptionError(f"the length of object {event_id} of {session_id} is wrong")
-        info = ObjectInfo(file_name.decode(), media_type.decode(), size)
+        what = f"the description of object {event_id} of {session_id}"
+        info = ObjectInfo(stored_text(file_name, what), stored_text(media_type, what), size)
         return info, _Blob(blob, size, checksum)
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from kcode_session_history.application.ports import Listing, Position
 from kcode_session_history.domain.checks import describe, require_record_size
-from kcode_session_history.domain.control.aggregate import Key
+from kcode_session_history.domain.control.aggregate import Control, Key
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.records import (
     CompletionReceipt,
@@ -71,6 +71,12 @@ _FIND_RECEIPT = """
     SELECT receipt FROM {schema}.receipts
     WHERE number = (SELECT number FROM {schema}.receipt_keys WHERE key = $1)
 """
+_RECEIPTS_WITH_KEYS = """
+    SELECT number, receipt, keys FROM {schema}.receipts FULL JOIN (
+        SELECT number, array_agg(key) AS keys FROM {schema}.receipt_keys GROUP BY number
+    ) AS listed USING (number)
+    ORDER BY number
+"""
 _PAGE_OF_RECEIPTS = """
     SELECT receipt FROM {schema}.receipts
     WHERE (age, substr(archive_id, 1, 255)) >= ($1, substr($2::bytea, 1, 255))
@@ -122,6 +128,20 @@ class PostgresCatalog:
             )
             return Listing(_decode(SessionRecord, record), *heads, compactable)
         return None
+
+    def check(self, control: Control) -> None:
+        """Raise `CorruptionError` unless a locked session is listed as its journal has it."""
+        session_id, table = control.session_id, f"{self._database.schema}.catalog"
+        listed = self.get(session_id)
+        if listed is None and control.exists:
+            raise CorruptionError(f"session {session_id} is not listed", table)
+        if listed and not (control.exists and _shown(listed) == _shown(Listing.of(control))):
+            problem = f"session {session_id} is listed otherwise than its journal has it"
+            raise CorruptionError(f"{problem}: one of the two has lost a write", table)
+        query = "SELECT count(*) FROM {schema}.catalog_keys WHERE key = ANY ($1::bytea[])"
+        keys = [*{*map(_hashed, control.new_keys)}]
+        if listed and (lost := len(keys) - self._database.value(query, keys)):
+            raise CorruptionError(f"{lost} ID(s) no longer lead to {session_id}", f"{table}_keys")
 
     def find(self, key: Key) -> str | None:
         query = "SELECT session_id FROM {schema}.catalog_keys WHERE key = $1"
@@ -182,6 +202,29 @@ class PostgresReceipts:
         age, listed_id = after or _START
         page = age, listed_id.encode(), limit
         return _select(self._database, CompletionReceipt, _PAGE_OF_RECEIPTS, *page)
+
+    def check(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
+        """Give the receipts that can be read, and where they and their keys disagree."""
+        receipts, problems, seen = [], [], set[bytes]()
+        for number, stored, listed_keys in self._database.rows(_RECEIPTS_WITH_KEYS):
+            try:
+                if stored is None:
+                    raise CorruptionError("it is missing")
+                receipts.append(receipt := _decode(CompletionReceipt, stored))
+                keys = {*map(_hashed, keys_of(receipt))}
+                # A key that two receipts have leads to the first.
+                if not keys - seen <= {*(listed_keys or ())} <= keys:
+                    raise CorruptionError("its IDs differ from those in receipt_keys")
+            except CorruptionError as error:
+                table = f"{self._database.schema}.receipts"
+                problems.append(CorruptionError(f"receipt {number}: {error.problem}", table))
+            seen.update(listed_keys or ())
+        return receipts, problems
+
+
+def _shown(listing: Listing) -> list[object]:
+    records = listing.record, listing.command_head, listing.stop_head
+    return [it and it.to_dict() for it in records]
 
 
 def _hashed(key: Key) -> bytes:

@@ -13,6 +13,7 @@ from kcode_session_history.application.ports import Journals, LogHeader, LogInfo
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
 from kcode_session_history.infrastructure.postgres.claims import Claims
 from kcode_session_history.infrastructure.postgres.database import Database
+from kcode_session_history.infrastructure.postgres.schema import stored_text
 from kcode_session_history.infrastructure.recorders import check_follows
 
 # The stock reader passes on no other column, so a wrong checksum shows as a missing topic.
@@ -44,6 +45,11 @@ _APPEND_MANY = f"""
     INSERT INTO {{schema}}.log_events
     SELECT $1, $2 + n, topic, state, checksum FROM log,
         unnest($5::text[], $6, $7::bytea[]) WITH ORDINALITY AS batch(topic, state, checksum, n)
+"""
+_INFO = """
+    SELECT created_at, length, sealed, size,
+        (SELECT max(originator_version) FROM {schema}.log_events WHERE originator_id = $1)
+    FROM {schema}.logs WHERE session_id = $1
 """
 _APPEND_RECORDS = """
     INSERT INTO {schema}.control_events
@@ -173,11 +179,14 @@ class PostgresLogs(_Recorder, Logs):
         return events
 
     def info(self, session_id: str) -> LogInfo:
-        for created_at, length, sealed, size in self.datastore.rows(
-            "SELECT created_at, length, sealed, size FROM {schema}.logs WHERE session_id = $1",
-            session_id,
-        ):
-            return LogInfo(LogHeader(session_id, created_at.decode()), length, sealed, size)
+        for created_at, length, sealed, size, last in self.datastore.rows(_INFO, session_id):
+            if last is not None and last > length:
+                raise CorruptionError(
+                    f"session {session_id} has {last} events, but its length is given as {length}",
+                    f"{self.datastore.schema}.logs",
+                )
+            header = LogHeader(session_id, stored_text(created_at, f"the header of {session_id}"))
+            return LogInfo(header, length, sealed, size)
         raise NotFoundError(f"session {session_id} has no log")
 
     def seal(self, session_id: str, length: int) -> None:

@@ -1,6 +1,10 @@
 """The tables. Callers' text is kept as UTF-8 in `bytea`, because `text` cannot hold NUL."""
 
-from kcode_session_history.domain.errors import NotFoundError, UnsupportedFormatError
+from kcode_session_history.domain.errors import (
+    CorruptionError,
+    NotFoundError,
+    UnsupportedFormatError,
+)
 from kcode_session_history.infrastructure.postgres.database import Database
 
 FORMAT_VERSION = 1
@@ -88,6 +92,14 @@ _HAS_SCHEMA = "SELECT true FROM pg_namespace WHERE nspname = $1"
 _HAS_STORE = """
     SELECT true FROM pg_tables WHERE schemaname = $1 AND tablename = 'session_history_format'
 """
+
+
+def stored_text(stored: bytes, what: str) -> str:
+    """Decode a caller's text."""
+    try:
+        return stored.decode()
+    except UnicodeDecodeError:
+        raise CorruptionError(f"{what} is not UTF-8") from None
 
 
 def prepare(database: Database, *, create: bool) -> None:

@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager
 
 from kcode_session_history.application.ports import Store
 from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.control.aggregate import Control
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import CompletionReceipt
+from kcode_session_history.domain.errors import CorruptionError
 from kcode_session_history.infrastructure.postgres import schema
 from kcode_session_history.infrastructure.postgres.blobs import PostgresArchive, PostgresObjects
 from kcode_session_history.infrastructure.postgres.claims import Claims
@@ -23,14 +25,17 @@ _DELETE_SESSION = """
     DELETE FROM {schema}.logs WHERE session_id = $1
 """
 _SESSION_IDS = """
-    SELECT session_id FROM {schema}.logs UNION SELECT originator_id FROM {schema}.control_events
+    SELECT session_id FROM {schema}.logs UNION SELECT session_id FROM {schema}.catalog
+    UNION SELECT originator_id FROM {schema}.control_events
 """
 
 
 class PostgresStore(Store):
     """Sessions as rows. A lock is an advisory lock that ends with the thread's transaction."""
 
+    keeps_catalog = True
     catalog: PostgresCatalog
+    receipts: PostgresReceipts
 
     def __init__(self, url: str, *, read_only: bool = False) -> None:
         """Open a store. Unless it is read-only, make its tables if they are missing."""
@@ -77,6 +82,12 @@ class PostgresStore(Store):
 
     def session_ids(self) -> Collection[str]:
         return [session_id for (session_id,) in self.database.rows(_SESSION_IDS)]
+
+    def check_catalog(self, control: Control) -> None:
+        self.catalog.check(control)
+
+    def check_receipts(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
+        return self.receipts.check()
 
     def close(self) -> None:
         self.database.close()

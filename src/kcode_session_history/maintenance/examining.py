@@ -17,7 +17,7 @@ from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.checks import require_filled
 from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.control.aggregate import Control
+from kcode_session_history.domain.control.aggregate import SNAPSHOT, Control
 from kcode_session_history.domain.errors import (
     CorruptionError,
     InvalidInputError,
@@ -35,6 +35,8 @@ from kcode_session_history.wiring import open_store
 Location: TypeAlias = str | os.PathLike[str] | Store
 Progress: TypeAlias = Callable[[list[str], str], Iterable[str]]
 """Is given the IDs of one stage of the work and a label, and passes the IDs on one by one."""
+
+_decode_record = JournalMapper().to_domain_event
 
 
 @dataclass(slots=True)
@@ -96,12 +98,15 @@ def examine(store: Store, session_id: str) -> Examination:
             journal = inspection.read_journal(store.files, store.layout.journal(session_id))
         else:
             log, journal = _through_ports(store, session_id)
-    found = Examination(session_id, log, journal, Control(session_id))
+        found = Examination(session_id, log, journal, Control(session_id))
+        _replay(session_id, journal, lambda stored: found.control.evolve([_decode_record(stored)]))
+        if not journal.error:
+            try:
+                store.check_catalog(found.control)
+            except StorageError as error:
+                journal.error = error
     if not log.found and (journal.payloads or journal.error):
         log.error = CorruptionError("the log is missing")
-
-    decode_record = JournalMapper().to_domain_event
-    _replay(session_id, journal, lambda stored: found.control.evolve([decode_record(stored)]))
 
     metadata = checkpoints.stored_metadata(found.control.record) if found.control.exists else None
     metadata = metadata or SessionMetadata(session_id, SessionKind.CONVERSATION, "", 0)
@@ -139,7 +144,12 @@ def _through_ports(store: Store, session_id: str) -> tuple[Records, Records]:
         log.error = error
     for records, recorder in ((log, store.logs), (journal, store.journals)):
         try:
-            records.payloads = [event.state for event in recorder.select_events(session_id)]
+            stored = recorder.select_events(session_id)
+            records.payloads = [event.state for event in stored]
+            # Only compaction drops a journal's first records.
+            starts_late = stored and stored[0].originator_version > 1
+            if starts_late and _decode_record(stored[0]).name != SNAPSHOT:
+                raise CorruptionError("the first control records are missing")
         except StorageError as error:
             records.error = error
     return log, journal

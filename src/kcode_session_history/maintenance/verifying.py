@@ -84,7 +84,9 @@ def _read_receipts(store: Store, report: Report) -> list[CompletionReceipt]:
     path = store.layout.receipts if isinstance(store, FileStore) else None
     try:
         if path is None or not isinstance(store, FileStore):
-            return store.receipts.all()
+            receipts, damage = store.check_receipts()
+            report.findings += map(Finding.of, damage)
+            return receipts
         with store.files.locked(path) as fd:
             data = store.files.read(fd)
     except MissingFileError:
