@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from kcode_session_history.application import archives
 from kcode_session_history.application.final_records import read_final_records
@@ -43,16 +43,17 @@ class Reading(Service):
 
     def stored_events(self, id: str) -> list[dict[str, Any]]:
         """List a session's events as they are stored: each has a `role` and a `text`."""
+        return [*map(from_json, self._stored_json(id))]
 
-        def live(record: SessionRecord) -> list[dict[str, Any]]:
+    def _stored_json(self, id: str) -> list[bytes]:
+        def live(record: SessionRecord) -> list[bytes]:
             with self._store.lock(record.id):
                 self._store.logs.info(record.id)
-                stored = self._store.logs.select_events(record.id)
-            return [from_json(event.state) for event in stored]
+                return [event.state for event in self._store.logs.select_events(record.id)]
 
-        def completed(receipt: CompletionReceipt) -> list[dict[str, Any]]:
+        def completed(receipt: CompletionReceipt) -> list[bytes]:
             archive = self._archive_of(receipt)
-            return list(archive["events"]) if archive else []
+            return [*map(to_json, archive["events"])] if archive else []
 
         return self._live_or_completed(id, live, completed)
 

@@ -65,6 +65,21 @@ def test_a_record_has_its_exact_context_before_and_after_completion(history, cli
         ]
 
 
+def test_a_polled_listing_follows_every_change(history, client):
+    def poll():
+        (row,) = client.get(f"{ROUTES}/summaries").json()["conversations"]
+        return row["phase"], row["state"].get("eventCount"), row["state"].get("pendingTurn")
+
+    with history.create_session(effective_context_tokens=9) as session:
+        assert poll() == poll() == ("active", 0, False)
+        session.stage_object(b"x", media_type="a/b")
+    assert poll() == ("active", 1, False)
+    history.checkpoint(session.id, {"pendingTurn": True}, expected_version=None)
+    assert poll() == ("active", 1, True)
+    history.finish(session.id)
+    assert poll() == ("complete", None, None)
+
+
 def test_summaries_are_brief_and_come_in_pages(history, client):
     done, live = chat(history, "first"), chat(history, "é" * 600)
     history.finish(done.id)

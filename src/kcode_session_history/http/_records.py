@@ -1,12 +1,14 @@
 """Puts the presentation keys into a record that a client reads, and takes them out again."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import with_config
+from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from kcode_session_history._reports import SUMMARY_KEYS
+from kcode_session_history._reports import SUMMARY_KEYS, summary_json
+from kcode_session_history.application.listing import SessionSummary
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.events import BoxCreated, Event
 from kcode_session_history.domain.chatend.projection import ContextProjection
@@ -16,16 +18,38 @@ from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.wiring import SessionHistory
 
 
-# These name only the parts that need a schema, so that all of it is written in one pass.
+# It names only the parts that need a schema, so that all of it is written in one pass.
 @with_config(extra="allow")
 class _State(TypedDict, total=False):
     boxes: dict[int, BoxState]
     context: ContextProjection
 
 
-@with_config(extra="allow")
-class _Record(TypedDict):
-    state: _State
+class SummaryWriter:
+    """Writes listings. Clients poll, so the JSON of each unchanged row is kept for the next."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[SessionSummary, bytes]] = {}
+        self._longest = 0
+
+    def write(self, rows: Sequence[SessionSummary], cursor: str | None) -> bytes:
+        """Give the body of an answer, with the cursor of the next page if there is one."""
+        self._longest = max(self._longest, len(rows))
+        if len(self._known) > 2 * self._longest:
+            self._known = {}
+        known, parts = self._known, []
+        for row in rows:
+            old = known.get(row.id)
+            if not (old and (old[0] is row or _all_that_changes(old[0]) == _all_that_changes(row))):
+                old = known[row.id] = row, to_json(summary_json(row))
+            parts.append(old[1])
+        more = b"" if cursor is None else b',"next":' + to_json(cursor)
+        return b'{"conversations":[%b]%b}' % (b",".join(parts), more)
+
+
+def _all_that_changes(row: SessionSummary) -> object:
+    version = row.record and row.record.version
+    return version, row.updated_at, row.event_count, row.title, row.damage
 
 
 def whole_record(history: SessionHistory, session_id: str) -> bytes:
@@ -33,17 +57,18 @@ def whole_record(history: SessionHistory, session_id: str) -> bytes:
     view = history.read(session_id)
     record = view.record.to_dict()
     # An old journal may hold snapshots. They are out of date, so they are never passed on.
-    state = record["state"] = dict(checkpoints.without_snapshots(record["state"]))
-    archived_elsewhere = view.record.phase is Phase.COMPLETE and not (view.events or view.state)
-    if not archived_elsewhere:
-        # Cut, because the log may have grown since the view was read.
-        state["events"] = history.stored_events(session_id)[: len(view.events)]
-        state["transcript"] = _transcript(view.events)
+    state = dict(checkpoints.without_snapshots(record.pop("state")))
+    if view.record.phase is Phase.COMPLETE and not (view.events or view.state):
+        return to_json({**record, "state": state})  # it was archived elsewhere
+    state["transcript"] = _transcript(view.events)
     if view.state and view.context:
         state["boxes"] = dict(view.state.boxes)
         state["context"] = view.context
         state["chatendText"] = view.context.render()
-    return adapter(_Record).dump_json(record)
+    # The events go in as they are stored, cut because the log may have grown since the view.
+    events = b",".join(history._stored_json(session_id)[: len(view.events)])
+    rest = memoryview(adapter(_State).dump_json(state))[1:]
+    return b"".join([to_json(record)[:-1], b',"state":{"events":[', events, b"],", rest, b"}"])
 
 
 def checkpoint_in(state: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -6,7 +6,6 @@ from typing import Annotated, Any, BinaryIO, cast
 from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Query, Request, Response
 
-from kcode_session_history._reports import summary_json
 from kcode_session_history.domain.chatend.objects import MAX_OBJECT_BYTES
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control.records import CommandStatus, Created, Phase, StopStatus
@@ -15,7 +14,7 @@ from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._bodies import Command, Retry, Start, documented, json_body
 from kcode_session_history.http._downloads import download
-from kcode_session_history.http._records import checkpoint_in, whole_record
+from kcode_session_history.http._records import SummaryWriter, checkpoint_in, whole_record
 from kcode_session_history.http._uploads import UPLOAD_BODY, Upload
 from kcode_session_history.wiring import SessionHistory
 
@@ -54,6 +53,8 @@ def create_router(
 
 
 def _add_reads(router: APIRouter, history: SessionHistory) -> None:
+    listings = SummaryWriter()
+
     @router.get(f"{PREFIX}/health")
     def health() -> Response:
         """Tell whether the store answers."""
@@ -68,8 +69,7 @@ def _add_reads(router: APIRouter, history: SessionHistory) -> None:
     ) -> Response:
         """List sessions, newest first. A full page has `next`: pass it as `after` for more."""
         rows = history.summaries(phase=phase, limit=limit, after=after)
-        more = {"next": rows[-1].cursor} if len(rows) == limit else {}
-        return answer({"conversations": [summary_json(row) for row in rows], **more})
+        return answer(listings.write(rows, rows[-1].cursor if len(rows) == limit else None))
 
     @router.get(f"{PREFIX}/{{id}}")
     def read_session(id: str) -> Response:
