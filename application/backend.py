@@ -72,8 +72,8 @@ class Backend:
 
     def require_writable(self) -> None:
         """Refuse a write to a closed or read-only store."""
-        self.require_open()
-        if self.store.read_only:
+        if self.closed or self.store.read_only:
+            self.require_open()
             raise ConflictError("the session history is open read-only")
 
 

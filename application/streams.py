@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
 
 from eventsourcing.application import Application
 from eventsourcing.persistence import (
@@ -61,6 +61,8 @@ class Stream(Application[str], Generic[W, R]):
     def __init__(self, codec: Codec[W, R], recorder: AggregateRecorder) -> None:
         self._parts = codec, recorder
         super().__init__()
+        self.append = cast(Callable[[Sequence[W]], object], self.events.put)
+        """Stores a batch."""
 
     def __del__(self) -> None:
         """Do nothing. The store has its own owner, and the library's finalizer can fail at exit."""
@@ -80,10 +82,6 @@ class Stream(Application[str], Generic[W, R]):
     def construct_recorder(self) -> Any:
         """Use the given recorder."""
         return self._parts[1]
-
-    def append(self, events: Sequence[W]) -> None:
-        """Store a batch."""
-        self.events.put(events)  # type: ignore[arg-type]
 
     def after(self, session_id: str, version: int) -> Iterator[R]:
         """Read what follows a version."""

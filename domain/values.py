@@ -1,7 +1,7 @@
 """The building blocks of value types: field types, and the decorators that declare a value."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, make_dataclass
+from dataclasses import fields
 from typing import Annotated, Any, Self, TypeVar, cast, dataclass_transform, get_args
 
 from pydantic import (
@@ -75,15 +75,14 @@ def unchecked(kind: type[T]) -> Callable[..., T]:
     It is for parts that are valid already, on paths that each event takes. A frozen class is slow
     to fill, so the fields go into a plain twin with the same layout, which then changes class.
     """
-    names, slots = [field.name for field in fields(cast(Any, kind))], "__slots__" in vars(kind)
-    twin = make_dataclass("Twin", names, bases=kind.__bases__, slots=slots, repr=False, eq=False)
-
-    def build(*parts: object) -> Any:
-        built = twin(*parts)
-        built.__class__ = kind
-        return built
-
-    return build
+    names = [field.name for field in fields(cast(Any, kind))]
+    twin = type("Twin", kind.__bases__, {"__slots__": names} if "__slots__" in vars(kind) else {})
+    # Written out and compiled, as `dataclasses` does: a loop would take twice as long.
+    steps = ["built = twin()", *(f"built.{name} = {name}" for name in names)]
+    source = f"def build({', '.join(names)}): {'; '.join(steps)}; built.__class__ = _kind"
+    scope: dict[str, Any] = {"twin": twin, "_kind": kind}
+    exec(f"{source}; return built", scope)
+    return cast(Callable[..., T], scope["build"])
 
 
 def omitted_when(default: Any, **options: Any) -> Any:

@@ -211,9 +211,11 @@ def _as_kind(given: object) -> EventKind:
 
 
 def _name(given: str) -> str:
+    if type(given) is str and given.isprintable() and given.strip():
+        return given
     name = require_filled(given, "name")
     # A line break would let a name end its header and forge another.
-    if not name.isprintable() and name.splitlines() != [name]:
+    if name.splitlines() != [name]:
         raise InvalidInputError("name must not have a line break")
     return name
 

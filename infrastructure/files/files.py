@@ -138,7 +138,8 @@ class Files:
 
     def append(self, fd: int, path: str, data: bytes, end: int, size: int) -> None:
         """Durably write at `end`, after cutting any torn tail. A failure leaves no trace."""
-        self.require_synced(path)
+        if self.unsynced:
+            self.require_synced(path)
         if size > end:
             self._cut_torn_tail(fd, path, end, size)
         try:

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import accumulate
 
 from eventsourcing.persistence import StoredEvent
 from pydantic_core import from_json, to_json
@@ -20,13 +21,16 @@ MAGIC = b"KSESSIONLOG\n"
 HEADER, EVENT, SEAL = 1, 2, 3
 
 _PREFIX = struct.Struct("<BQ32s")
+_HASHER = sha256()  # a copy spares OpenSSL its search for the algorithm
 _CONTINUED = b" "
 _CONTROL_BYTE = re.compile(rb"[\x00-\x1f]")
 
 
 def frame(kind: int, payload: bytes) -> bytes:
     """Encode one frame."""
-    return _PREFIX.pack(kind, len(payload), sha256(payload).digest()) + payload
+    hasher = _HASHER.copy()
+    hasher.update(payload)
+    return _PREFIX.pack(kind, len(payload), hasher.digest()) + payload
 
 
 def encode_header(header: LogHeader) -> bytes:
@@ -36,12 +40,11 @@ def encode_header(header: LogHeader) -> bytes:
 
 def encode_batch(events: Sequence[StoredEvent], offset: int) -> tuple[bytes, list[int]]:
     """Encode events that must be read whole or not at all, and give the offset after each."""
-    parts, ends, last = [], [], events[-1]
-    for event in events:
-        parts.append(frame(EVENT, event.state if event is last else event.state + _CONTINUED))
-        offset += len(parts[-1])
-        ends.append(offset)
-    return b"".join(parts), ends
+    last = frame(EVENT, events[-1].state)
+    if len(events) == 1:
+        return last, [offset + len(last)]
+    parts = [*(frame(EVENT, event.state + _CONTINUED) for event in events[:-1]), last]
+    return b"".join(parts), list(accumulate(map(len, parts), initial=offset))[1:]
 
 
 def decode_header(data: bytes, path: str, session_id: str | None = None) -> tuple[LogHeader, int]:
