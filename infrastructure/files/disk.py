@@ -21,6 +21,10 @@ class Disk:
             if os.path.islink(path):
                 raise OSError(errno.EIO, "The link leads nowhere", path) from None
             raise
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG and not flags & os.O_CREAT:
+                raise FileNotFoundError(errno.ENOENT, error.strerror, path) from None
+            raise
 
     def close(self, fd: int) -> None:
         os.close(fd)
@@ -98,7 +102,9 @@ class Disk:
     def exists(self, path: str) -> bool:
         try:
             os.lstat(path)
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG):
+                raise
             return False
         return True
 

@@ -182,3 +182,15 @@ def test_a_url_that_we_cannot_open_never_becomes_a_folder(tmp_path, monkeypatch)
     with pytest.raises(NotFoundError):
         SessionHistory.open("absent", read_only=True)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("length", [240, 244, 255])
+def test_an_id_too_long_for_a_file_name_is_looked_up_like_any_other(history, length):
+    name = "a" * length
+    with pytest.raises(NotFoundError):
+        history.get(name)
+    id = claimed(history)
+    with history.open_session(id) as session:
+        session.seal()
+    history.complete(id, CompletionReceipt(session_object_id=name))
+    assert history.get(name).state["sessionId"] == id
