@@ -59,6 +59,9 @@ def copy_store(
         closing(open_store(source, read_only=True)) as old,
         closing(open_store(target)) as new,
     ):
+        # However the two are spelt, only one store can see the other's claimant.
+        if old.holder(new.claimant()).alive:
+            raise ConflictError("the source and the target are the same store")
         receipts, sessions = old.receipts.all(), _sessions_in_progress(old)
         listed = new.receipts.all()
         if listed != receipts[: len(listed)] or not {*new.session_ids()} <= {*old.session_ids()}:

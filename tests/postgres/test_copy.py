@@ -206,3 +206,11 @@ def test_the_commands_take_a_url_and_never_show_it(source, postgres_url):
     listed = run("list", "--json", "--data", postgres_url)
     assert listed == run("list", "--json", "--data", str(source))
     run("verify", "--data", postgres_url)
+
+
+def test_a_store_is_not_a_copy_of_itself(source, tmp_path, postgres_url):
+    (tmp_path / "alias").symlink_to(source)
+    copy_store(source, postgres_url)
+    for names in ((source, tmp_path / "alias"), (postgres_url, f"{postgres_url}&pool_size=3")):
+        with pytest.raises(ConflictError, match="the same store"):
+            copy_store(*names)
