@@ -191,3 +191,10 @@ def test_the_manual_has_every_command_and_option():
     options = [it for command in main.commands.values() for p in command.params for it in p.opts]
     missing = [it for it in (*names, *options) if it[0] in "`-" and it not in manual]
     assert missing == []
+
+
+@pytest.mark.parametrize("command", ["list", "show", "events", "retry", "verify", "salvage"])
+def test_a_url_in_the_wrong_place_is_not_quoted(history, data, refused, command):
+    line = refused(command, "postgresql://app:secret@127.0.0.1/agents", "--data", data)
+    assert "postgresql://..." in line
+    assert "secret" not in line

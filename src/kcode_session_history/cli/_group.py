@@ -1,7 +1,10 @@
 """The group that every command joins. It turns each error into one line."""
 
+import atexit
+import gc
 import io
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +15,8 @@ import click
 from kcode_session_history import __version__
 from kcode_session_history.cli._output import one_line, printable
 from kcode_session_history.domain.errors import SessionHistoryError
+
+_DATABASE_URL = re.compile(r"(postgres(?:ql)?://)\S.*", re.IGNORECASE)
 
 
 class _LogLines(logging.Handler):
@@ -28,11 +33,16 @@ def _errors_in_one_line() -> Iterator[None]:
     except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
         raise
     except click.ClickException as error:
-        brief = click.ClickException(one_line(error.format_message()))
+        brief = _brief(error.format_message())
         brief.exit_code = error.exit_code  # type: ignore[misc]
         raise brief from None
     except (SessionHistoryError, OSError, ModuleNotFoundError) as error:
-        raise click.ClickException(one_line(str(error))) from None
+        raise _brief(str(error)) from None
+
+
+def _brief(message: str) -> click.ClickException:
+    # A URL given in the wrong place is quoted like any other argument, with its password.
+    return click.ClickException(_DATABASE_URL.sub(r"\1...", one_line(message)))
 
 
 class _Group(click.Group):
@@ -45,10 +55,15 @@ class _Group(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")
         handler = _LogLines(logging.WARNING)
         logging.root.addHandler(handler)
+        # What a command loads stays until it exits, so collections are a fifth of its time in vain.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         try:
             with _errors_in_one_line():
                 return super().invoke(ctx)
         finally:
+            gc.set_threshold(*thresholds)
             logging.root.removeHandler(handler)
 
 
