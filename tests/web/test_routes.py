@@ -7,6 +7,7 @@ from fastapi.responses import PlainTextResponse
 from fastapi.testclient import TestClient
 
 from kcode_session_history import InvalidInputError, SessionHistory
+from kcode_session_history.chatend import BoxOwner, Event, Note
 from kcode_session_history.http import create_app, create_router
 from tests.web.scenes import HOSTILE, ROUTES, chat, damage, error_of, fail
 
@@ -63,6 +64,26 @@ def test_a_record_has_its_exact_context_before_and_after_completion(history, cli
             HOSTILE + "\0\u2028🌊",
             "At one.",
         ]
+
+
+def test_a_polled_session_follows_every_change(history, client):
+    def poll(session):
+        state = client.get(f"{ROUTES}/{session.id}").json()["state"]
+        names = [box["name"] for box in state["boxes"].values()]
+        return names, [entry["content"] for entry in state["transcript"]]
+
+    first, second = (history.create_session(effective_context_tokens=99) for _ in "ab")
+    assert poll(first) == poll(second) == ([], [])
+    box = first.create_box("One", BoxOwner.USER, "a")
+    second.create_box("Two", BoxOwner.USER, "b")
+    assert poll(first) == poll(first) == (["One"], ["a"])
+    first.rename_box(box, "Renamed")
+    assert poll(first) == (["Renamed"], ["a"])
+    assert poll(second) == (["Two"], ["b"])
+    second.rename_box(box, "Other")
+    shared = Event(3, "now", Note(label="in both", value=None))
+    first.commit_events([shared]), second.commit_events([shared])
+    assert (poll(first), poll(second)) == ((["Renamed"], ["a"]), (["Other"], ["b"]))
 
 
 def test_a_polled_listing_follows_every_change(history, client):

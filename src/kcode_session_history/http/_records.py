@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from kcode_session_history._reports import SUMMARY_KEYS, summary_json
 from kcode_session_history.application.listing import SessionSummary
+from kcode_session_history.application.reading import SessionView
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.events import BoxCreated, Event
 from kcode_session_history.domain.chatend.projection import ContextProjection
@@ -52,23 +53,42 @@ def _all_that_changes(row: SessionSummary) -> object:
     return version, row.updated_at, row.event_count, row.title, row.damage
 
 
-def whole_record(history: SessionHistory, session_id: str) -> bytes:
-    """Give a record with its events, its transcript and, if it can be replayed, its context."""
-    view = history.read(session_id)
-    record = view.record.to_dict()
-    # An old journal may hold snapshots. They are out of date, so they are never passed on.
-    state = dict(checkpoints.without_snapshots(record.pop("state")))
-    if view.record.phase is Phase.COMPLETE and not (view.events or view.state):
-        return to_json({**record, "state": state})  # it was archived elsewhere
-    state["transcript"] = _transcript(view.events)
-    if view.state and view.context:
-        state["boxes"] = dict(view.state.boxes)
-        state["context"] = view.context
-        state["chatendText"] = view.context.render()
-    # The events go in as they are stored, cut because the log may have grown since the view.
-    events = b",".join(history._stored_json(session_id)[: len(view.events)])
-    rest = memoryview(adapter(_State).dump_json(state))[1:]
-    return b"".join([to_json(record)[:-1], b',"state":{"events":[', events, b"],", rest, b"}"])
+class RecordWriter:
+    """Writes whole sessions. The last one's boxes and transcript are kept until its log grows."""
+
+    def __init__(self, history: SessionHistory) -> None:
+        self._history = history
+        self._last: tuple[object, Event | None, bytes] = None, None, b""
+
+    def write(self, session_id: str) -> bytes:
+        """Give a record with its events, its transcript and, if it can be replayed, its context."""
+        view = self._history.read(session_id)
+        record = view.record.to_dict()
+        # An old journal may hold snapshots. They are out of date, so they are never passed on.
+        state = dict(checkpoints.without_snapshots(record.pop("state")))
+        if view.record.phase is Phase.COMPLETE and not (view.events or view.state):
+            return to_json({**record, "state": state})  # it was archived elsewhere
+        if view.context:
+            state |= {"context": view.context, "chatendText": view.context.render()}
+        # The events go in as they are stored, cut because the log may have grown since the view.
+        events = b",".join(self._history._stored_json(session_id)[: len(view.events)])
+        parts = [to_json(record)[:-1], b',"state":{"events":[', events, b"],", self._boxes(view)]
+        return b"".join([*parts, b"," if state else b"", _members(state), b"}}"])
+
+    def _boxes(self, view: SessionView) -> bytes:
+        # While a session's newest event is the very same object, so is all that came before it.
+        newest = view.events[-1] if view.events else None
+        subject = view.record.id, view.state is not None
+        last_subject, last_event, written = self._last
+        if subject != last_subject or newest is not last_event:
+            boxes = {"boxes": dict(view.state.boxes)} if view.state else {}
+            written = bytes(_members({"transcript": _transcript(view.events), **boxes}))
+            self._last = subject, newest, written
+        return written
+
+
+def _members(state: Mapping[str, Any]) -> memoryview:
+    return memoryview(adapter(_State).dump_json(state))[1:-1]
 
 
 def checkpoint_in(state: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -14,7 +14,7 @@ from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._bodies import Command, Retry, Start, documented, json_body
 from kcode_session_history.http._downloads import download
-from kcode_session_history.http._records import SummaryWriter, checkpoint_in, whole_record
+from kcode_session_history.http._records import RecordWriter, SummaryWriter, checkpoint_in
 from kcode_session_history.http._uploads import UPLOAD_BODY, Upload
 from kcode_session_history.wiring import SessionHistory
 
@@ -53,7 +53,7 @@ def create_router(
 
 
 def _add_reads(router: APIRouter, history: SessionHistory) -> None:
-    listings = SummaryWriter()
+    listings, records = SummaryWriter(), RecordWriter(history)
 
     @router.get(f"{PREFIX}/health")
     def health() -> Response:
@@ -74,7 +74,7 @@ def _add_reads(router: APIRouter, history: SessionHistory) -> None:
     @router.get(f"{PREFIX}/{{id}}")
     def read_session(id: str) -> Response:
         """Give a session's record, with its events and the exact model input."""
-        return answer(whole_record(history, id))
+        return answer(records.write(id))
 
     @router.get("/api/v1/conversation-commands")
     def list_command_heads() -> Response:
