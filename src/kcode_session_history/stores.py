@@ -20,7 +20,7 @@ from kcode_session_history.application.ports import (
     StagedObject,
     Store,
 )
-from kcode_session_history.domain.control.aggregate import Key
+from kcode_session_history.domain.control.aggregate import Control, Key
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.times import instant
@@ -30,6 +30,7 @@ from kcode_session_history.wiring import open_store
 __all__ = [
     "Archive",
     "Catalog",
+    "Control",
     "Holder",
     "IntegrityError",
     "Journals",
