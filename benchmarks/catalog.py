@@ -50,11 +50,13 @@ def sessions(directory, scale):
     sizes = (20, 1000 * scale, 10_000 * scale)
     ids = {size: fill(directory / str(size), size)[0] for size in sizes}
 
-    def start_up(size):
-        SessionHistory.open(directory / str(size)).close()
+    def start_up(size, then):
+        with SessionHistory.open(directory / str(size)) as history:
+            then(history)
 
-    times = race({size: partial(start_up, size) for size in sizes[1:]}, rounds=3, calls=1)
-    yield growth("Start-up, sessions", times, linear=True)
+    for name, then in (("Start-up", lambda _: None), ("Start-up and the first poll", poll)):
+        times = race({n: partial(start_up, n, then) for n in sizes[1:]}, rounds=3, calls=1)
+        yield growth(f"{name}, sessions", times, linear=True)
     with ExitStack() as stack:
         histories = {
             size: stack.enter_context(SessionHistory.open(directory / str(size)))

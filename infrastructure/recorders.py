@@ -13,9 +13,11 @@ def check_follows(events: Sequence[StoredEvent], version: int) -> None:
 
 
 def narrow(
-    events: list[StoredEvent], lte: int | None, desc: bool, limit: int | None
-) -> list[StoredEvent]:
+    events: Sequence[StoredEvent], lte: int | None, desc: bool, limit: int | None
+) -> Sequence[StoredEvent]:
     """Apply the rest of a `select_events` query."""
     if lte is not None:
         events = [event for event in events if event.originator_version <= lte]
-    return (events[::-1] if desc else events)[:limit]
+    if desc:
+        events = events[::-1]
+    return events if limit is None else events[:limit]

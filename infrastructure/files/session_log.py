@@ -2,8 +2,9 @@
 
 import os
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, repeat
 from typing import Any
 from uuid import UUID
 
@@ -31,6 +32,31 @@ class _Cursor:
     @property
     def length(self) -> int:
         return len(self.ends) - 1
+
+
+@dataclass(slots=True, eq=False)
+class _Events(Sequence[StoredEvent]):
+    """Wraps each payload as it is read, so that a replay leaves the collector less to do."""
+
+    session_id: UUID | str
+    first: int
+    payloads: list[bytes]
+
+    def __iter__(self) -> Iterator[StoredEvent]:
+        ids, topics = repeat(self.session_id), repeat(TOPIC)
+        return map(stored_event_of, ids, count(self.first), topics, self.payloads)
+
+    def __getitem__(self, index: Any) -> Any:
+        picked = range(len(self))[index]
+        if isinstance(picked, range):
+            return [self[at] for at in picked]
+        return stored_event_of(self.session_id, self.first + picked, TOPIC, self.payloads[picked])
+
+    def __len__(self) -> int:
+        return len(self.payloads)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
 
 
 class FileLogs(Logs):
@@ -96,11 +122,7 @@ class FileLogs(Logs):
                 self._settle(session_id, fd, cursor.end)
         except MissingFileError:
             return []
-        events = [
-            stored_event_of(originator_id, position, TOPIC, payload)
-            for position, payload in enumerate(payloads, known + 1)
-        ]
-        return narrow(events, lte, desc, limit)
+        return narrow(_Events(originator_id, known + 1, payloads), lte, desc, limit)
 
     def info(self, session_id: str) -> LogInfo:
         try:

@@ -32,7 +32,12 @@ def kinds(history, id):
     return [event.kind.type for event in history.read(id).events]
 
 
-def test_a_failed_attempt_is_resumed_from_its_checkpoint_in_the_same_log(history, session, clock):
+def test_a_failed_attempt_is_resumed_from_its_checkpoint_in_the_same_log(
+    history, session, clock, caplog
+):
+    # pytest-xdist cannot pass on a captured log that holds half an emoji.
+    caplog.set_level("ERROR", "kcode_session_history")
+
     def handler(job):
         if "step" not in job.record.state:
             job.checkpoint({"step": 1})
