@@ -313,9 +313,9 @@ class Session:
             yield self._open_log()
 
     def _open_log(self) -> OpenLog:
-        if self._final or self._log.backend.closed:
-            self._log.backend.require_open()
+        if self._final:
             raise ConflictError(f"this handle of session {self.id} is closed")
+        self._log.backend.require_open()
         return self._log
 
 
