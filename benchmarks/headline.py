@@ -48,7 +48,7 @@ def conversations(directory, scale):
 
             reopenings = {peer.name: peer.reopen for peer in peers}
             ours = partial(reopen, place / "ours", session.id)
-            times = race({"ours": ours, **reopenings}, calls=1)
+            times = race({"ours": ours, **reopenings}, rounds=15, calls=1)
             bars = {SQLITE: (reopen_bar, 2), PLAIN: (3, 5)}
             yield from beside_peers(f"Open the store, reopen and render, {label}", times, bars)
 
@@ -77,7 +77,7 @@ def appends(directory, scale):
         for size in (100, 100_000 * scale):
             session = conversation(history, texts(size))
             ours = with_text(partial(session.create_box, "Message", BoxOwner.USER))
-            times = race({"ours": ours, "bare": with_text(bare)}, rounds=20, calls=25)
+            times = race({"ours": ours, "bare": with_text(bare)}, rounds=40, calls=25)
             name = f"Synced append, from {size:,} events"
             yield Row(name, times["ours"], "write + fdatasync", times["bare"], within=1.5, goal=1.2)
     os.close(fd)

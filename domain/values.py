@@ -70,13 +70,13 @@ class Value:
 
 
 def unchecked(kind: type[T]) -> Callable[..., T]:
-    """Give a constructor of a frozen dataclass that takes every field, in order, and checks none.
+    """Give a constructor of a value that takes every field, in order, and checks none.
 
     It is for parts that are valid already, on paths that each event takes. A frozen class is slow
     to fill, so the fields go into a plain twin with the same layout, which then changes class.
     """
     names = [field.name for field in fields(cast(Any, kind))]
-    twin = type("Twin", kind.__bases__, {"__slots__": names} if "__slots__" in vars(kind) else {})
+    twin = type("Twin", kind.__bases__, {"__slots__": names})
     # Written out and compiled, as `dataclasses` does: a loop would take twice as long.
     steps = ["built = twin()", *(f"built.{name} = {name}" for name in names)]
     source = f"def build({', '.join(names)}): {'; '.join(steps)}; built.__class__ = _kind"

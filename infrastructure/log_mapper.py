@@ -26,11 +26,10 @@ from kcode_session_history.domain.errors import (
     StorageError,
     UnsupportedFormatError,
 )
-from kcode_session_history.domain.values import Json, Text, unchecked
+from kcode_session_history.domain.values import Json, Text
+from kcode_session_history.infrastructure.recorders import LightEvent
 
 TOPIC = "event"
-
-stored_event_of = unchecked(StoredEvent)
 
 _Role = Literal[
     "system-message",
@@ -82,7 +81,7 @@ class LogMapper(LogCodec):
             text = f"object-{event.id}" if could_pass_for_json else upload_name
         state = to_json({"role": _role(event.kind), "text": text})
         require_record_size(len(state), "the event")
-        return stored_event_of(session_id, event.id, TOPIC, state)
+        return LightEvent(session_id, event.id, TOPIC, state)
 
     def to_domain_event(self, stored_event: StoredEvent) -> Event:
         position = stored_event.originator_version

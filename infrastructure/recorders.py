@@ -1,8 +1,30 @@
 """What every recorder of positional streams needs."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
+from typing import Any
+from uuid import UUID
 
 from eventsourcing.persistence import IntegrityError, StoredEvent
+
+
+class LightEvent(StoredEvent):
+    """A stored event that takes a fifth of the time to make, because it is not frozen."""
+
+    __slots__ = ("originator_id", "originator_version", "state", "topic")
+    __setattr__, __delattr__ = object.__setattr__, object.__delattr__
+    __hash__ = StoredEvent.__hash__
+
+    def __init__(
+        self: Any, originator_id: UUID | str, originator_version: int, topic: str, state: bytes
+    ) -> None:
+        self.originator_id = originator_id
+        self.originator_version = originator_version
+        self.topic = topic
+        self.state = state
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredEvent) and astuple(self) == astuple(other)
 
 
 def check_follows(events: Sequence[StoredEvent], version: int) -> None:

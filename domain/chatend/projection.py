@@ -91,7 +91,8 @@ def shown_body(box: Box) -> str:
 def item_text(box: Box, *, hydrate: bool = False) -> str:
     """Give a box's header and body, as it is shown or as if it were hydrated."""
     if hydrate or box.compact is None:
-        shown, body = "hydrated", hydrated_body(box)
+        content = box.content
+        shown, body = "hydrated", hydrated_body(box) if content.objects else content.text
     else:
         shown, body = box.compact.kind + (" | stale" if box.stale else ""), shown_body(box)
     if box.owner.kind in ("user", "kennedy"):

@@ -16,8 +16,8 @@ from kcode_session_history.infrastructure.files import frames
 from kcode_session_history.infrastructure.files.files import Files, MissingFileError
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.scratch import Scratch
-from kcode_session_history.infrastructure.log_mapper import TOPIC, stored_event_of
-from kcode_session_history.infrastructure.recorders import check_follows, narrow
+from kcode_session_history.infrastructure.log_mapper import TOPIC
+from kcode_session_history.infrastructure.recorders import LightEvent, check_follows, narrow
 
 
 @dataclass(slots=True)
@@ -44,13 +44,13 @@ class _Events(Sequence[StoredEvent]):
 
     def __iter__(self) -> Iterator[StoredEvent]:
         ids, topics = repeat(self.session_id), repeat(TOPIC)
-        return map(stored_event_of, ids, count(self.first), topics, self.payloads)
+        return map(LightEvent, ids, count(self.first), topics, self.payloads)
 
     def __getitem__(self, index: Any) -> Any:
         picked = range(len(self))[index]
         if isinstance(picked, range):
             return [self[at] for at in picked]
-        return stored_event_of(self.session_id, self.first + picked, TOPIC, self.payloads[picked])
+        return LightEvent(self.session_id, self.first + picked, TOPIC, self.payloads[picked])
 
     def __len__(self) -> int:
         return len(self.payloads)
