@@ -91,13 +91,13 @@ class BoxContent(Value):
         )
 
 
-_trusted_content = unchecked(BoxContent)
+trusted_content = unchecked(BoxContent)
 
 
 def as_content(given: BoxContent | str) -> BoxContent:
     """Take content that can be stored, or text that stands for it."""
     if isinstance(given, str):
-        return _trusted_content(require_text(given, "content.text"), NOTHING, None)
+        return trusted_content(require_text(given, "content.text"), NOTHING, None)
     content = coerce(BoxContent, given)
     check_storable(content, "content.")
     return content

@@ -28,7 +28,7 @@ from kcode_session_history.domain.checks import (
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.values import unchecked
 
-_box_created = unchecked(kinds.BoxCreated)
+trusted_box_created = unchecked(kinds.BoxCreated)
 _box_dehydrated = unchecked(kinds.BoxDehydrated)
 
 
@@ -146,7 +146,9 @@ class Draft:
         if type(owner) is not BoxOwner or owner.kind == "tool":
             check_storable(owner := coerce(BoxOwner, owner), "owner.")
         box_id = self.next_id
-        created = _box_created("box_created", box_id, _name(name), owner, as_content(content))
+        created = trusted_box_created(
+            "box_created", box_id, _name(name), owner, as_content(content)
+        )
         self.events.append(trusted_event(box_id, recorded_at, created))
         return box_id
 

@@ -7,10 +7,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from kcode_session_history.domain.chatend.aggregate import Aggregate
-from kcode_session_history.domain.chatend.boxes import BoxContent, BoxOwner
-from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.boxes import BoxOwner, trusted_content
+from kcode_session_history.domain.chatend.decide import Draft, trusted_box_created
 from kcode_session_history.domain.chatend.events import (
-    BoxCreated,
     BoxRetired,
     ToolCompleted,
     ToolInvoked,
@@ -28,9 +27,8 @@ from kcode_session_history.domain.messages.transcript import (
     Transcript,
     transcript_of,
 )
-from kcode_session_history.domain.values import NOTHING, unchecked
+from kcode_session_history.domain.values import NOTHING
 
-_content, _box_created = unchecked(BoxContent), unchecked(BoxCreated)
 _BOXES = {
     "system": ("System message", BoxOwner.SYSTEM),
     "developer": ("Developer message", BoxOwner.SYSTEM),
@@ -79,9 +77,9 @@ def add_message(
     text, record = stored.pack(item, format, reading)
     metadata = {stored.KEY: record, "pinned": True} if pinned else {stored.KEY: record}
     # Every piece of it has been checked, and a second walk would double the cost of a turn.
-    content = _content(text, NOTHING, FrozenDict(metadata))
+    content = trusted_content(text, NOTHING, FrozenDict(metadata))
     box_id = draft.next_id
-    created = _box_created("box_created", box_id, *_box_for(reading, box_id), content)
+    created = trusted_box_created("box_created", box_id, *_box_for(reading, box_id), content)
     draft.events.append(trusted_event(box_id, draft.recorded_at, created))
     for part in reading.parts:
         if isinstance(part, Call):
