@@ -10,9 +10,9 @@ from kcode_session_history.application.ports import Archive, Store
 from kcode_session_history.application.streams import Codec, LogCodec, Stream
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.cost import Pricing
-from kcode_session_history.domain.control.aggregate import ControlEvent
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.retry import RetryPolicy
+from kcode_session_history.domain.control.state import ControlEvent
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 
 
@@ -38,7 +38,9 @@ class Backend:
         self.journal = Stream(journal_codec, store.journals)
         self._clock = clock or partial(datetime.now, UTC)
         self.clock_text: Callable[[], str] = (
-            (lambda: times.spell(clock())) if clock else lambda: _spell_second(time.time() // 1)
+            (lambda: times.format_time(clock()))
+            if clock
+            else lambda: _format_second(time.time() // 1)
         )
         self.retry_policy = retry_policy
         self.pricing = pricing
@@ -78,9 +80,9 @@ class Backend:
 
 
 @lru_cache(maxsize=1)
-def _spell_second(second: float) -> str:
+def _format_second(second: float) -> str:
     # Spelt afresh for each event, the time would be a tenth of an append's own cost.
-    return times.spell(datetime.fromtimestamp(second, UTC))
+    return times.format_time(datetime.fromtimestamp(second, UTC))
 
 
 def require_uuid(text: str, field: str) -> str:

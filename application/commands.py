@@ -12,8 +12,8 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.control import commands
-from kcode_session_history.domain.control.aggregate import Change, Key
 from kcode_session_history.domain.control.records import CommandStatus, Created, SessionCommand
+from kcode_session_history.domain.control.state import Change, Key
 from kcode_session_history.domain.errors import NotFoundError, SessionHistoryError
 from kcode_session_history.domain.json_values import freeze
 from kcode_session_history.domain.times import instant

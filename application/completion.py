@@ -16,8 +16,8 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.control import checkpoints, lifecycle, receipts
-from kcode_session_history.domain.control.aggregate import Change, Control, Key
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
+from kcode_session_history.domain.control.state import Change, Control, Key
 from kcode_session_history.domain.errors import ConflictError, SessionHistoryError
 
 _LANE_POLL_SECONDS = 0.005

@@ -12,15 +12,15 @@ from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.ports import Catalog, Listing, Position
 from kcode_session_history.domain.checks import require_id, require_text
 from kcode_session_history.domain.control import lifecycle
-from kcode_session_history.domain.control.aggregate import Change, Control, ControlEvent, Key
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
 from kcode_session_history.domain.control.remains import keys_in
+from kcode_session_history.domain.control.state import Change, Control, ControlEvent, Key
 from kcode_session_history.domain.errors import (
     CorruptionError,
     NotFoundError,
     UnsupportedFormatError,
 )
-from kcode_session_history.domain.times import spell_exactly
+from kcode_session_history.domain.times import format_exact_time
 
 logger = logging.getLogger("kcode_session_history")
 
@@ -204,7 +204,7 @@ class Controls:
             try:
                 control = self._current(session_id, keep)
             except DAMAGE:
-                remains = self._store.journals.remains(session_id)
+                remains = self._store.journals.raw_journal(session_id)
                 self._unlisted[session_id] = frozenset(keys_in(remains))
                 catalog.drop(session_id)
             else:
@@ -218,7 +218,7 @@ class Controls:
         control.new_keys.clear()
 
     def _events(self, control: Control, changes: Sequence[Change]) -> list[ControlEvent]:
-        now = spell_exactly(self._backend.now())
+        now = format_exact_time(self._backend.now())
         return [
             ControlEvent(control.session_id, version, name, now, subject)
             for version, (name, subject) in enumerate(changes, control.version + 1)

@@ -17,7 +17,7 @@ from kcode_session_history.application.session import Session
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.boxes import BoxOwner
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.evolve import Ledger
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.checks import (
     check_storable,
@@ -30,8 +30,8 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.control import checkpoints, lifecycle, receipts
-from kcode_session_history.domain.control.aggregate import Change, Key
 from kcode_session_history.domain.control.records import Created, Phase, SessionRecord
+from kcode_session_history.domain.control.state import Change, Key
 from kcode_session_history.domain.errors import (
     ConflictError,
     CorruptionError,

@@ -8,7 +8,7 @@ from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.controls import DAMAGE, logger
 from kcode_session_history.domain.chatend.events import BoxCreated, allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
-from kcode_session_history.domain.control.aggregate import Key
+from kcode_session_history.domain.control.state import Key
 from kcode_session_history.domain.errors import NotFoundError
 
 TITLE_LENGTH = 512

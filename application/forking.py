@@ -10,11 +10,11 @@ from pydantic_core import to_json
 from kcode_session_history.application import archives
 from kcode_session_history.application.creation import Creation
 from kcode_session_history.application.final_records import FinalRecords, read_final_records
+from kcode_session_history.application.object_data import drain
 from kcode_session_history.application.open_log import OpenLog
 from kcode_session_history.application.ports import ObjectInfo
 from kcode_session_history.application.reading import Reading
 from kcode_session_history.application.session import Session
-from kcode_session_history.application.streaming import drain
 from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.events import allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId, PendingId

@@ -49,7 +49,7 @@ class History(Forking, Reading, Listing, Completion, Commands, Stops, Objects):
             return
         self._store.recover()
         # The other sessions wait for the first query over all, which many programs never make.
-        catalog = self._controls.index(self._store.untidy)
+        catalog = self._controls.index(self._store.needs_recovery)
         claimed = catalog.page(Phase.INGRESS_IN_PROGRESS, None, None)
         self._requeue_abandoned([(record, self._holder(record)) for record in claimed])
         for session_id in catalog.compactable():

@@ -12,9 +12,9 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.control import lifecycle
-from kcode_session_history.domain.control.aggregate import Change
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
+from kcode_session_history.domain.control.state import Change
 from kcode_session_history.domain.errors import StorageError
 from kcode_session_history.domain.times import instant
 

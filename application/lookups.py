@@ -3,8 +3,8 @@
 from kcode_session_history.application.creation import Creation
 from kcode_session_history.application.ports import Position
 from kcode_session_history.application.service import Service
-from kcode_session_history.domain.control.aggregate import Key
 from kcode_session_history.domain.control.records import SessionRecord
+from kcode_session_history.domain.control.state import Key
 
 
 def started(service: Creation, idempotency_id: str) -> SessionRecord | None:

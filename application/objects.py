@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from kcode_session_history.application.final_records import read_final_records
+from kcode_session_history.application.object_data import ObjectData, ObjectStream, StoredObject
 from kcode_session_history.application.ports import ObjectInfo
 from kcode_session_history.application.service import Service
-from kcode_session_history.application.streaming import ObjectData, ObjectStream, StoredObject
 from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.checks import require_filled
 from kcode_session_history.domain.control import commands

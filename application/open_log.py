@@ -7,8 +7,8 @@ from typing import TypeVar
 from eventsourcing.persistence import IntegrityError
 
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.object_data import ObjectData, check_room, chunks_of, drain
 from kcode_session_history.application.ports import LogInfo, ObjectInfo
-from kcode_session_history.application.streaming import ObjectData, check_room, chunks_of, drain
 from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import (

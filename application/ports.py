@@ -14,7 +14,6 @@ from typing import NamedTuple, Protocol
 from eventsourcing.persistence import AggregateRecorder, StoredEvent
 
 from kcode_session_history.domain.chatend.identifiers import EventId
-from kcode_session_history.domain.control.aggregate import Control, Key
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import (
     CompletionReceipt,
@@ -23,6 +22,7 @@ from kcode_session_history.domain.control.records import (
     SessionRecord,
     StopRequest,
 )
+from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.errors import CorruptionError
 from kcode_session_history.domain.times import instant
 
@@ -98,7 +98,7 @@ class Journals(AggregateRecorder):
     def replace(self, events: Sequence[StoredEvent]) -> None:
         """Append one session's next events and drop all the earlier ones, atomically."""
 
-    def remains(self, session_id: str) -> bytes:
+    def raw_journal(self, session_id: str) -> bytes:
         """Give a journal as it is stored, a record to a line, even if it is damaged."""
         return b""
 
@@ -268,7 +268,7 @@ class Store(ABC):
     def session_ids(self) -> Collection[str]:
         """Name every session that has a log or a journal, whatever state they are in."""
 
-    def untidy(self) -> Collection[str]:
+    def needs_recovery(self) -> Collection[str]:
         """Name the outdated sessions that may hold a claim or need compaction. More do no harm."""
         return self.catalog.outdated()
 

@@ -12,7 +12,6 @@ from kcode_session_history.application.log_cache import LogCache
 from kcode_session_history.application.open_log import OpenLog
 from kcode_session_history.domain.checks import require_id
 from kcode_session_history.domain.control import checkpoints, lifecycle
-from kcode_session_history.domain.control.aggregate import Control, Key
 from kcode_session_history.domain.control.records import (
     CompletionReceipt,
     Phase,
@@ -20,6 +19,7 @@ from kcode_session_history.domain.control.records import (
     SessionRecord,
     StopRequest,
 )
+from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
 
 T = TypeVar("T")

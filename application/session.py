@@ -7,8 +7,8 @@ from threading import RLock
 from typing import Any, Self, TypeAlias, TypeVar
 
 from kcode_session_history.application.archives import archive_chunks
+from kcode_session_history.application.object_data import ObjectData, ObjectStream
 from kcode_session_history.application.open_log import OpenLog
-from kcode_session_history.application.streaming import ObjectData, ObjectStream
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.boxes import BoxContent, BoxOwner, BoxRepresentation
 from kcode_session_history.domain.chatend.decide import Draft
@@ -16,12 +16,12 @@ from kcode_session_history.domain.chatend.events import Event, EventKind, Pendin
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
 from kcode_session_history.domain.chatend.metadata import SessionKind
 from kcode_session_history.domain.chatend.objects import ObjectLocation
+from kcode_session_history.domain.chatend.read_only import DictView
 from kcode_session_history.domain.chatend.state import Chatend, detach
 from kcode_session_history.domain.chatend.tool_slots import ToolSlotInput, apply_tool_slots
-from kcode_session_history.domain.chatend.views import DictView
 from kcode_session_history.domain.checks import coerce, require_count, require_text
 from kcode_session_history.domain.errors import CapacityExceededError, ConflictError
-from kcode_session_history.domain.messages.decide import (
+from kcode_session_history.domain.messages.adding import (
     add_messages,
     pop_messages,
     require_messages,
@@ -33,7 +33,7 @@ from kcode_session_history.domain.messages.fitting import (
     Summarizer,
     pin,
 )
-from kcode_session_history.domain.messages.formats import MessageFormat
+from kcode_session_history.domain.messages.formats.dialects import MessageFormat
 from kcode_session_history.domain.messages.gauges import IMAGE_TOKENS
 from kcode_session_history.domain.messages.usage import add_receipt, read_usage
 

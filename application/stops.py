@@ -6,8 +6,8 @@ import time
 from kcode_session_history.application.service import Service
 from kcode_session_history.domain.checks import require_idempotency_id, require_seconds, validating
 from kcode_session_history.domain.control import stops
-from kcode_session_history.domain.control.aggregate import Change, Key
 from kcode_session_history.domain.control.records import Created, StopRequest, StopScope, StopStatus
+from kcode_session_history.domain.control.state import Change, Key
 from kcode_session_history.domain.json_values import freeze
 from kcode_session_history.domain.times import instant
 

@@ -34,7 +34,7 @@ def race(contenders, *, rounds=9, calls=5, prepare=None):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def spell(amount, unit):
+def format_time(amount, unit):
     steps = {
         "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")],
         "B": [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")],
@@ -75,8 +75,8 @@ class Row:
 
         return [
             self.name,
-            spell(self.ours, self.unit),
-            f"{self.beside}: {spell(self.theirs, self.unit)}",
+            format_time(self.ours, self.unit),
+            f"{self.beside}: {format_time(self.theirs, self.unit)}",
             f"{figure(self.ratio)}x {'of it' if self.within else 'as fast'}",
             verdict(bar),
             verdict(self.goal),

@@ -7,7 +7,7 @@ from itertools import count
 from kcode_session_history import SessionHistory
 from kcode_session_history.chatend import BoxCreated, BoxOwner, Event
 from kcode_session_history.infrastructure.files.disk import Disk
-from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.files.file_store import FileStore
 
 CONTEXT = 100_000_000
 TIME = "2027-01-01T00:00:00Z"

@@ -84,12 +84,12 @@ def freeze(value: object, field: str = "value") -> Any:
     """Copy and freeze a caller's value, or refuse it with the path of the bad part."""
     try:
         return _Freezer().freeze(value, MAX_DEPTH)
-    except _RefusedError as refusal:
+    except _BadValueError as refusal:
         steps = "".join(f"[{step!a}]" for step in reversed(refusal.steps[-12:]))
         raise InvalidInputError(f"{field}{steps} {refusal}") from None
 
 
-class _RefusedError(Exception):
+class _BadValueError(Exception):
     """Gathers the path while it unwinds, so that good values never pay for one."""
 
     def __init__(self, problem: str) -> None:
@@ -118,16 +118,16 @@ class _Freezer:
             return value
         if isinstance(value, int):
             if abs(value) >= _INTEGER_BOUND:
-                raise _RefusedError(f"has more than {MAX_DIGITS} digits")
+                raise _BadValueError(f"has more than {MAX_DIGITS} digits")
             return int(value)
         if isinstance(value, float):
             if not math.isfinite(value):
-                raise _RefusedError(f"is {value}, which JSON cannot hold")
+                raise _BadValueError(f"is {value}, which JSON cannot hold")
             return float(value)
         if not isinstance(value, _CONTAINERS):
-            raise _RefusedError(f"is a {type(value).__name__}, which is not a JSON value")
+            raise _BadValueError(f"is a {type(value).__name__}, which is not a JSON value")
         if not levels_left:
-            raise _RefusedError(f"is nested more than {MAX_DEPTH} levels deep")
+            raise _BadValueError(f"is nested more than {MAX_DEPTH} levels deep")
         if self.done and (known := self.done.get((id(value), levels_left))):
             self._spend(known[2])
             return known[1]
@@ -153,26 +153,26 @@ class _Freezer:
                 members[self._text(step)] = self.freeze(item, levels_left)
             else:
                 return FrozenDict(members)
-        except _RefusedError as refusal:
+        except _BadValueError as refusal:
             refusal.steps.append(step[:40] if isinstance(step, str) else step)
             raise
-        raise _RefusedError(f"has a key of type {type(step).__name__}, which is not a string")
+        raise _BadValueError(f"has a key of type {type(step).__name__}, which is not a string")
 
     def _text(self, text: str) -> str:
         self.room -= len(text)  # `_spend`, without the call that each key and string would pay
         if self.room < 0:
-            raise _RefusedError(TOO_LARGE)
+            raise _BadValueError(TOO_LARGE)
         if not text.isascii():
             try:
                 text.encode()
             except UnicodeEncodeError as error:
-                raise _RefusedError(f"has a lone surrogate at index {error.start}") from None
+                raise _BadValueError(f"has a lone surrogate at index {error.start}") from None
         return text if type(text) is str else str.__str__(text)
 
     def _spend(self, size: int) -> None:
         self.room -= size
         if self.room < 0:
-            raise _RefusedError(TOO_LARGE)
+            raise _BadValueError(TOO_LARGE)
 
 
 def same_json(left: Any, right: Any) -> bool:

@@ -14,7 +14,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-def spell(moment: datetime, precision: str = "seconds") -> str:
+def format_time(moment: datetime, precision: str = "seconds") -> str:
     """Write an aware time in RFC 3339, in UTC."""
     if not isinstance(moment, datetime):
         raise InvalidInputError(f"a time must be a datetime, not {type(moment).__name__}")
@@ -26,14 +26,14 @@ def spell(moment: datetime, precision: str = "seconds") -> str:
         raise InvalidInputError(f"{moment} is out of range in UTC") from None
 
 
-def spell_exactly(moment: datetime) -> str:
+def format_exact_time(moment: datetime) -> str:
     """Write a time that others are ordered by."""
-    return spell(moment, "microseconds")
+    return format_time(moment, "microseconds")
 
 
 def time_text(given: str | datetime, field: str) -> str:
     """Take a caller's time: text as it is, a `datetime` to the second."""
-    return spell(given) if isinstance(given, datetime) else require_text(given, field)
+    return format_time(given) if isinstance(given, datetime) else require_text(given, field)
 
 
 def parse(text: str) -> datetime | None:

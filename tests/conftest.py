@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from kcode_session_history import SessionHistory
-from kcode_session_history.infrastructure.memory.store import MemoryStore
+from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 from tests.postgres.cluster import NoPostgresError, scratch_schema, server_url
 
 _RELAXED = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}

@@ -7,7 +7,7 @@ from typing import Any
 
 from kcode_session_history.domain.chatend.cost import Pricing, UsageTotals
 from kcode_session_history.domain.chatend.events import Event
-from kcode_session_history.domain.chatend.evolve import Ledger, evolve
+from kcode_session_history.domain.chatend.ledger import Ledger, evolve
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.chatend.projection import (
     ContextProjection,
@@ -15,8 +15,8 @@ from kcode_session_history.domain.chatend.projection import (
     SessionStatus,
     footer,
 )
-from kcode_session_history.domain.chatend.projector import Projector
 from kcode_session_history.domain.chatend.tokens import raw_tokens
+from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
 from kcode_session_history.domain.json_values import FrozenList
 
 _INGRESS_KINDS = (SessionKind.HISTORY_INGRESS.name, SessionKind.AUDIO_INGRESS.name)
@@ -35,7 +35,7 @@ class Aggregate:
         self.lock = RLock()
         self.derived: dict[type, Any] = {}
         """Caches that other views keep of this ledger, by their class. Use them under `lock`."""
-        self._projector = Projector(self.ledger)
+        self._projector = RenderedText(self.ledger)
         self._usage = UsageTotals()
 
     def apply(self, events: Iterable[Event]) -> "Aggregate":

@@ -13,8 +13,8 @@ from kcode_session_history.domain.chatend.boxes import (
     as_content,
 )
 from kcode_session_history.domain.chatend.events import Event, EventKind, PendingKind, trusted_event
-from kcode_session_history.domain.chatend.evolve import Box, Ledger, check_layout
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
+from kcode_session_history.domain.chatend.ledger import Box, Ledger, check_layout
 from kcode_session_history.domain.checks import (
     adapter,
     check_storable,

@@ -7,8 +7,8 @@ from pydantic import ConfigDict, with_config
 from pydantic.alias_generators import to_camel
 
 from kcode_session_history.domain.chatend.boxes import Summarized
-from kcode_session_history.domain.chatend.evolve import Box, Ledger
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
+from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.tokens import byte_length, calibrated_tokens
 from kcode_session_history.domain.values import Items
 

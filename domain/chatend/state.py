@@ -20,12 +20,12 @@ from kcode_session_history.domain.chatend.boxes import (
 )
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import Event, PendingKind, ToolInvoked
-from kcode_session_history.domain.chatend.evolve import Box, Ledger
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
+from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.chatend.projection import ContextProjection, SessionStatus
+from kcode_session_history.domain.chatend.read_only import DictView, ListView
 from kcode_session_history.domain.chatend.tool_slots import ToolState, tool_state
-from kcode_session_history.domain.chatend.views import DictView, ListView
 from kcode_session_history.domain.checks import (
     adapter,
     require_count,
@@ -35,7 +35,7 @@ from kcode_session_history.domain.checks import (
 )
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.domain.messages import export
-from kcode_session_history.domain.messages.formats import MessageFormat, require_format
+from kcode_session_history.domain.messages.formats.dialects import MessageFormat, require_format
 from kcode_session_history.domain.messages.transcript import transcript_of
 
 
@@ -245,7 +245,7 @@ class Chatend:
         # An upload has no time of its own.
         recorded = (event.recorded_at for event in reversed(self._ledger.events))
         text = next(filter(None, recorded), self.metadata.created_at)
-        return times.spell(moment) if (moment := times.parse(text)) else text
+        return times.format_time(moment) if (moment := times.parse(text)) else text
 
     @validating
     def _preview(self, decide: Callable[[Draft], object], recorded_at: str) -> ContextProjection:

@@ -1,6 +1,6 @@
 """Token estimates: four bytes a token, calibrated by what the provider last counted."""
 
-from kcode_session_history.domain.chatend.evolve import Ledger
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.errors import InvalidInputError
 
 ESTIMATED_BYTES_PER_TOKEN = 4

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from kcode_session_history.domain.chatend.boxes import BoxOwner, Content
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import BoxRenamed, BoxRetired, ToolLayoutChanged
-from kcode_session_history.domain.chatend.evolve import Box, Ledger, check_layout
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
+from kcode_session_history.domain.chatend.ledger import Box, Ledger, check_layout
 from kcode_session_history.domain.checks import coerce, require_list, require_text
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.values import Count, Flag, Items, Text, Value, value

@@ -5,13 +5,13 @@ from datetime import datetime
 from typing import Any
 
 from kcode_session_history.domain.control import lifecycle
-from kcode_session_history.domain.control.aggregate import Control
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.machines import CommandMachine
 from kcode_session_history.domain.control.records import CommandStatus, SessionCommand
+from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.machines import advance
-from kcode_session_history.domain.times import spell_exactly
+from kcode_session_history.domain.times import format_exact_time
 
 
 def enqueue(
@@ -26,7 +26,7 @@ def enqueue(
         kind=kind,
         payload=payload,
         status=CommandStatus.PENDING,
-        created_at=spell_exactly(now),
+        created_at=format_exact_time(now),
         idempotency_id=idempotency_id,
     )
 
@@ -43,7 +43,7 @@ def claim(
     is_head = head is not None and head.id == command.id
     status = _next_status(command, "claim", is_head=is_head, abandoned=not holder.alive)
     return command.changed(
-        status=status, claimed_by=claimant(), processing_started_at=spell_exactly(now)
+        status=status, claimed_by=claimant(), processing_started_at=format_exact_time(now)
     )
 
 
@@ -61,7 +61,7 @@ def complete(
     status = _next_status(command, "complete")
     holder.require_ours(f"complete command {command.id}")
     return command.changed(
-        status=status, claimed_by=None, outcome=outcome, completed_at=spell_exactly(now)
+        status=status, claimed_by=None, outcome=outcome, completed_at=format_exact_time(now)
     )
 
 

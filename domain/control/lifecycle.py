@@ -7,15 +7,15 @@ from typing import Any
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.control.aggregate import Control
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.machines import LifecycleMachine
 from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
 from kcode_session_history.domain.control.retry import RetryPolicy
+from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.json_values import FrozenList
 from kcode_session_history.domain.machines import advance
-from kcode_session_history.domain.times import instant, spell_exactly
+from kcode_session_history.domain.times import format_exact_time, instant
 
 MAX_DIAGNOSTIC_LENGTH = 1000
 NEVER_RETRYABLE = "input_too_large"
@@ -88,7 +88,7 @@ def begin(
         id=metadata.session_id,
         phase=Phase(advance(LifecycleMachine, "new", trigger) or trigger),
         started_at=metadata.created_at,
-        updated_at=spell_exactly(now),
+        updated_at=format_exact_time(now),
         state={},
         version=1,
     )
@@ -104,7 +104,7 @@ def checkpoint(
 ) -> SessionRecord:
     """Replace the caller's state."""
     holder.require_ours(f"checkpoint session {record.id}")
-    heard_at = spell_exactly(now) if user_activity else record.last_user_message_at
+    heard_at = format_exact_time(now) if user_activity else record.last_user_message_at
     state = checkpoints.next_state(record.state, state)
     return _next(record, now, state=state, last_user_message_at=heard_at)
 
@@ -114,7 +114,9 @@ def request_ingress(
 ) -> SessionRecord:
     """End the source session."""
     phase = next_phase(record, "request_ingress")
-    return _next(record, now, phase=phase, state=_state(record, state), ended_at=spell_exactly(now))
+    return _next(
+        record, now, phase=phase, state=_state(record, state), ended_at=format_exact_time(now)
+    )
 
 
 def start_ingress(
@@ -149,7 +151,7 @@ def fail_ingress(
     may_retry = budget_left and bool(retryable) and failure.code != NEVER_RETRYABLE
     phase = next_phase(record, "fail_ingress", may_retry=may_retry)
     holder.require_ours(f"fail_ingress for session {record.id}")
-    due = spell_exactly(now + policy.delay) if phase is Phase.INGRESS_PENDING else None
+    due = format_exact_time(now + policy.delay) if phase is Phase.INGRESS_PENDING else None
     freed = _next(
         record,
         now,
@@ -206,12 +208,12 @@ def complete(record: SessionRecord, now: datetime, holder: Holder) -> SessionRec
     """Give the last record. It goes to the archive: the receipt is what completes a session."""
     phase = next_phase(record, "complete", autonomous=is_autonomous(record))
     holder.require_ours(f"complete session {record.id}")
-    ended_at = record.ended_at or spell_exactly(now)
+    ended_at = record.ended_at or format_exact_time(now)
     return _next(record, now, phase=phase, claimed_by=None, completing=False, ended_at=ended_at)
 
 
 def _next(record: SessionRecord, now: datetime, **fields: Any) -> SessionRecord:
-    return record.changed(version=record.version + 1, updated_at=spell_exactly(now), **fields)
+    return record.changed(version=record.version + 1, updated_at=format_exact_time(now), **fields)
 
 
 def _state(record: SessionRecord, given: Mapping[str, Any] | None) -> Mapping[str, Any]:

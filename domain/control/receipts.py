@@ -5,11 +5,11 @@ from datetime import datetime
 
 from kcode_session_history.domain.checks import require_filled
 from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.control.aggregate import Key, idempotency_keys
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
+from kcode_session_history.domain.control.state import Key, idempotency_keys
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.json_values import freeze, freeze_parsed
-from kcode_session_history.domain.times import spell_exactly
+from kcode_session_history.domain.times import format_exact_time
 
 
 def keys_of(receipt: CompletionReceipt) -> list[Key]:
@@ -49,7 +49,7 @@ def filled_in(
         session_id=record.id,
         session_type=receipt.session_type or checkpoints.session_type(record),
         created_at=receipt.created_at or record.started_at,
-        committed_at=receipt.committed_at or spell_exactly(now),
+        committed_at=receipt.committed_at or format_exact_time(now),
         ingress_source=record.state.get("ingressSource"),
         start_idempotency_id=start_id if isinstance(start_id, str) else None,
         forked_from=record.state.get("forkedFrom"),

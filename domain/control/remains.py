@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from kcode_session_history.domain.control.aggregate import Key
+from kcode_session_history.domain.control.state import Key
 
 _STRING = rb'\s*:\s*("(?:[^"\\]|\\.){1,1530}")'  # an ID is 255 bytes, each escaped in 6 at most
 # The kind of key, what marks a line that has one, and the key's own name.

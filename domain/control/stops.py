@@ -5,7 +5,6 @@ from typing import Any
 
 from kcode_session_history.domain.chatend.metadata import SessionKind
 from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.control.aggregate import Control
 from kcode_session_history.domain.control.records import (
     Phase,
     SessionCommand,
@@ -14,7 +13,8 @@ from kcode_session_history.domain.control.records import (
     StopScope,
     StopStatus,
 )
-from kcode_session_history.domain.times import spell_exactly
+from kcode_session_history.domain.control.state import Control
+from kcode_session_history.domain.times import format_exact_time
 
 _INTERACTIVE = {SessionKind.CONVERSATION, SessionKind.TELEGRAM, SessionKind.TELEGRAM_GROUP}
 _TURN_COMMANDS = ("message", "retry")
@@ -39,7 +39,7 @@ def request(
         id=stop_id,
         session_id=control.session_id,
         scope=default_scope(control.record) if scope is None else scope,
-        requested_at=spell_exactly(now),
+        requested_at=format_exact_time(now),
         idempotency_id=idempotency_id,
         after_source_ended=control.record.phase is not Phase.ACTIVE,
     )
@@ -53,7 +53,7 @@ def request(
 def complete(stop: StopRequest, now: datetime, outcome: Any) -> StopRequest:
     """Record that a stop has been acted on."""
     return stop.changed(
-        status=StopStatus.COMPLETE, outcome=outcome, completed_at=spell_exactly(now)
+        status=StopStatus.COMPLETE, outcome=outcome, completed_at=format_exact_time(now)
     )
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.domain.messages.decide import add_message, as_json
-from kcode_session_history.domain.messages.formats import telltale
+from kcode_session_history.domain.messages.adding import add_message, as_json
+from kcode_session_history.domain.messages.formats.dialects import detect_format
 from kcode_session_history.domain.messages.parts import Path
 
 _LISTS = ("messages", "input", "items")
@@ -127,7 +127,7 @@ def _members(text: str, whole: _Found) -> Iterator[_Found]:
 def _format_of(found: list[_Found]) -> str:
     """Tell the format. Messages of plain text alone mean the same in all three."""
     messages = [each.message for each in found if isinstance(each.message, dict)]
-    if sign := next(filter(None, map(telltale, messages)), None):
+    if sign := next(filter(None, map(detect_format, messages)), None):
         return sign[0]
     if found[0].path and found[0].path[0] in _FORMAT_OF_KEY:
         return _FORMAT_OF_KEY[str(found[0].path[0])]

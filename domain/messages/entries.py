@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from pydantic_core import to_json
 
 from kcode_session_history.domain.chatend.identifiers import BoxId
-from kcode_session_history.domain.messages.formats import DIALECTS
+from kcode_session_history.domain.messages.formats.dialects import DIALECTS
 from kcode_session_history.domain.messages.parts import (
     REASONING,
     Call,

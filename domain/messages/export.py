@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.json_values import thaw
-from kcode_session_history.domain.messages import formats
 from kcode_session_history.domain.messages.entries import Entry, Message
-from kcode_session_history.domain.messages.formats import DIALECTS
+from kcode_session_history.domain.messages.formats import dialects
+from kcode_session_history.domain.messages.formats.dialects import DIALECTS
 from kcode_session_history.domain.messages.parts import (
     REASONING,
     Call,
@@ -141,9 +141,9 @@ class Export:
         """Give a converted call an ID that the API takes. Some models use one in every turn."""
         sent = call_id
         if caller.format != self.format:
-            sent = formats.call_id(call_id, self.format)
+            sent = dialects.call_id(call_id, self.format)
             if sent in self._used_ids:
-                sent = formats.call_id(f"{call_id}_{caller.box_id}", self.format)
+                sent = dialects.call_id(f"{call_id}_{caller.box_id}", self.format)
             if sent != call_id:
                 self.new_ids[caller.box_id][call_id] = sent
         self._used_ids.add(sent)

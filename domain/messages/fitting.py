@@ -12,13 +12,13 @@ from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.evolve import Box, Ledger
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
+from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.checks import require_count, require_text
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.domain.messages.formats import require_format
+from kcode_session_history.domain.messages.formats.dialects import require_format
 from kcode_session_history.domain.messages.gauges import Gauge, MessageGauge, TextGauge
-from kcode_session_history.domain.messages.stored import has_words, record_of
+from kcode_session_history.domain.messages.packing import has_words, record_of
 
 Summarizer: TypeAlias = Callable[[BoxState], str | None]
 """Gives a short text to show in place of a box. With `None` the box is dehydrated instead."""

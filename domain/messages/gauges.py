@@ -5,8 +5,8 @@ from typing import Protocol
 
 from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.boxes import Dehydrated, Summarized
-from kcode_session_history.domain.chatend.evolve import Box
 from kcode_session_history.domain.chatend.identifiers import BoxId
+from kcode_session_history.domain.chatend.ledger import Box
 from kcode_session_history.domain.chatend.projection import MARKER, SEPARATOR, item_text, shown_body
 from kcode_session_history.domain.chatend.tokens import (
     ESTIMATED_BYTES_PER_TOKEN,

@@ -13,12 +13,13 @@ from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.aggregate import Aggregate
-from kcode_session_history.domain.chatend.evolve import Box, Ledger
 from kcode_session_history.domain.chatend.identifiers import BoxId
+from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.projection import hydrated_body, shown_body
-from kcode_session_history.domain.messages import formats, openai_responses, stored
+from kcode_session_history.domain.messages import packing
 from kcode_session_history.domain.messages.entries import Entry, Message, Words
-from kcode_session_history.domain.messages.formats import MessageFormat
+from kcode_session_history.domain.messages.formats import dialects, openai_responses
+from kcode_session_history.domain.messages.formats.dialects import MessageFormat
 from kcode_session_history.domain.messages.parts import Result, Text, json_text
 
 T = TypeVar("T")
@@ -31,9 +32,9 @@ _ROLES = {"system": "system", "kennedy": "assistant"}
 
 
 def _records_of_words() -> Iterator[tuple[str, tuple[str, str]]]:
-    for format, role in product(formats.DIALECTS, ("system", "user", "assistant")):
+    for format, role in product(dialects.DIALECTS, ("system", "user", "assistant")):
         item = {"role": role, "content": ""}
-        yield stored.pack(item, format, formats.read(item, format))[1], (format, role)
+        yield packing.pack(item, format, dialects.read(item, format))[1], (format, role)
 
 
 # A message that is only a role and a text is known by its record, which then needs no parsing.
@@ -70,7 +71,9 @@ class Transcript:
     def newest_format(self) -> MessageFormat | None:
         """Give the format of the newest message, if that is one of the three."""
         names = (self.entries[box_id].format for box_id in self.box_ids(1))
-        return next((cast(MessageFormat, name) for name in names if name in formats.DIALECTS), None)
+        return next(
+            (cast(MessageFormat, name) for name in names if name in dialects.DIALECTS), None
+        )
 
     def catch_up(self) -> None:
         """Take in the ledger's new events."""
@@ -117,24 +120,24 @@ class Transcript:
         first = self._ledger.events[box.id - 1].kind
         assert isinstance(first, kinds.BoxCreated)
         content = first.content
-        if (record := stored.record_of(content)) is None:
+        if (record := packing.record_of(content)) is None:
             return None
-        if box.content is not content and stored.record_of(box.content) not in (None, record):
+        if box.content is not content and packing.record_of(box.content) not in (None, record):
             content = box.content
-            record = stored.record_of(content) or record
+            record = packing.record_of(content) or record
         text = hydrated_body(box)
         if words := _WORDS.get(record):
             return Words(box.id, words[1], text, words[0])
         try:
-            format, item = stored.unpack(content.text, record)
+            format, item = packing.unpack(content.text, record)
             edited = item
             if text != content.text:
-                edited = stored.unpack_edited(text, content.text, record)
+                edited = packing.unpack_edited(text, content.text, record)
         except (ValueError, LookupError, TypeError):
             return None
         if edited is None and text != content.text:
-            return Message(box.id, formats.read(item, format), format, item).shortened(text)
-        return Message(box.id, formats.read(edited, format), format, edited)
+            return Message(box.id, dialects.read(item, format), format, item).shortened(text)
+        return Message(box.id, dialects.read(edited, format), format, edited)
 
     def _relink(self) -> None:
         """Take the IDs off the items that came with hidden reasoning, and give back the others'."""

@@ -14,15 +14,15 @@ from kcode_session_history.domain.chatend.cost import (
     ProviderTokenUsage,
 )
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.evolve import Ledger
 from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.projection import SEPARATOR, item_text
 from kcode_session_history.domain.chatend.tokens import byte_length, raw_tokens
 from kcode_session_history.domain.checks import coerce, require_count, require_filled, validating
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
-from kcode_session_history.domain.messages.decide import as_json
+from kcode_session_history.domain.messages.adding import as_json
 from kcode_session_history.domain.messages.export import Export
-from kcode_session_history.domain.messages.formats import require_format
+from kcode_session_history.domain.messages.formats.dialects import require_format
 from kcode_session_history.domain.messages.gauges import Weight
 from kcode_session_history.domain.messages.transcript import transcript_of
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from kcode_session_history.application.ports import LogHeader
 from kcode_session_history.domain.errors import CorruptionError, StorageError
-from kcode_session_history.infrastructure.files import frames, journal_lines
-from kcode_session_history.infrastructure.files.files import Files, MissingFileError
+from kcode_session_history.infrastructure.codecs import frames, journal_lines
+from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 
 
 @dataclass(slots=True)
-class Records:
+class SoundPrefix:
     """The records of a log or a journal that come before any `error`."""
 
     path: str | None = None
@@ -25,7 +25,7 @@ class Records:
     """The offset that follows the last whole record, or the seal."""
 
 
-def read_log(files: Files, path: str, session_id: str) -> Records:
+def read_log(files: Files, path: str, session_id: str) -> SoundPrefix:
     """Read a log."""
     log = _read(files, path)
     if log.found and not log.error:
@@ -40,7 +40,7 @@ def read_log(files: Files, path: str, session_id: str) -> Records:
     return log
 
 
-def read_journal(files: Files, path: str) -> Records:
+def read_journal(files: Files, path: str) -> SoundPrefix:
     """Read a journal."""
     journal = _read(files, path)
     if journal.found and not journal.error:
@@ -50,7 +50,7 @@ def read_journal(files: Files, path: str) -> Records:
     return journal
 
 
-def reject(records: Records, index: int, error: StorageError) -> None:
+def reject(records: SoundPrefix, index: int, error: StorageError) -> None:
     """Move the damage up to a record that has the right checksum, but cannot be used."""
     records.error = error
     del records.payloads[index:]
@@ -63,11 +63,11 @@ def reject(records: Records, index: int, error: StorageError) -> None:
             records.payloads, records.end = scan.payloads, scan.end
 
 
-def _read(files: Files, path: str) -> Records:
+def _read(files: Files, path: str) -> SoundPrefix:
     try:
         with files.open(path) as fd:
-            return Records(path, data=files.read(fd))
+            return SoundPrefix(path, data=files.read(fd))
     except MissingFileError:
-        return Records(path, found=False)
+        return SoundPrefix(path, found=False)
     except StorageError as error:
-        return Records(path, error=error)
+        return SoundPrefix(path, error=error)

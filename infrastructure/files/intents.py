@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from kcode_session_history.domain.errors import StorageError
-from kcode_session_history.infrastructure.files.files import Files, MissingFileError
 from kcode_session_history.infrastructure.files.layout import Layout
+from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 
 _SUFFIX = ".writing"
 

@@ -6,7 +6,11 @@ from contextlib import suppress
 from typing import Self
 from uuid import uuid4
 
-from kcode_session_history.infrastructure.files.files import Files, MissingFileError, translated
+from kcode_session_history.infrastructure.files.operations import (
+    Files,
+    MissingFileError,
+    translated,
+)
 
 SUFFIX = ".scratch"
 

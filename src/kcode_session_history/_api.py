@@ -2,10 +2,10 @@
 
 from kcode_session_history.application.commands import CommandClaim
 from kcode_session_history.application.listing import Health, SessionSummary
+from kcode_session_history.application.object_data import ObjectStream, StoredObject
 from kcode_session_history.application.ports import Archive
 from kcode_session_history.application.reading import SessionView
 from kcode_session_history.application.session import Session
-from kcode_session_history.application.streaming import ObjectStream, StoredObject
 from kcode_session_history.application.worker import (
     IngressError,
     IngressHandler,

@@ -70,7 +70,7 @@ from kcode_session_history.domain.chatend.state import Chatend
 from kcode_session_history.domain.chatend.tokens import ESTIMATED_BYTES_PER_TOKEN, estimate_tokens
 from kcode_session_history.domain.chatend.tool_slots import ToolSlot, ToolSlotInput, ToolState
 from kcode_session_history.domain.messages.fitting import FitResult, Summarizer
-from kcode_session_history.domain.messages.formats import MessageFormat
+from kcode_session_history.domain.messages.formats.dialects import MessageFormat
 
 __all__ = [
     "ESTIMATED_BYTES_PER_TOKEN",

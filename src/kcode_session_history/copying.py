@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from eventsourcing.persistence import StoredEvent
 
+from kcode_session_history.application.object_data import drain
 from kcode_session_history.application.ports import Listing, LogHeader, Store
-from kcode_session_history.application.streaming import drain
 from kcode_session_history.domain.chatend.events import allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.checks import is_plain_id
-from kcode_session_history.domain.control.aggregate import Control, Key
 from kcode_session_history.domain.control.records import CompletionReceipt
+from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
-from kcode_session_history.infrastructure.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.log_mapper import LogMapper
+from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
 from kcode_session_history.wiring import open_store
 
 __all__ = ["CopyReport", "copy_store"]
@@ -84,7 +84,7 @@ def copy_store(
     return report
 
 
-class _Session(NamedTuple):
+class _SessionParts(NamedTuple):
     """All of a session but its objects' data. A part that is not stored is empty."""
 
     header: LogHeader | None
@@ -94,7 +94,7 @@ class _Session(NamedTuple):
     control: Control
 
     @classmethod
-    def read(cls, store: Store, session_id: str) -> "_Session":
+    def read(cls, store: Store, session_id: str) -> "_SessionParts":
         with store.lock(session_id):
             stored = store.journals.select_events(session_id)
             # A journal that was compacted need not start at 1.
@@ -161,7 +161,7 @@ def _is_archived(store: Store, archive_id: object) -> bool:
 
 def _copy_session(old: Store, new: Store, session_id: str) -> None:
     """Add the parts that are missing. The journal goes last, because it makes the session known."""
-    wanted, found = _Session.read(old, session_id), _Session.read(new, session_id)
+    wanted, found = _SessionParts.read(old, session_id), _SessionParts.read(new, session_id)
     if wanted.header is None or (found.header and found.log != wanted.log):
         raise _differs(f"session {session_id}")
     if found.records:
@@ -183,7 +183,7 @@ def _copy_session(old: Store, new: Store, session_id: str) -> None:
 
 
 def _verify_session(old: Store, new: Store, session_id: str, report: CopyReport) -> None:
-    wanted, found = _Session.read(old, session_id), _Session.read(new, session_id)
+    wanted, found = _SessionParts.read(old, session_id), _SessionParts.read(new, session_id)
     if (found.log, found.sealed, found.state) != (wanted.log, wanted.sealed, wanted.state):
         raise _differs(f"session {session_id}")
     for event_id in wanted.objects():

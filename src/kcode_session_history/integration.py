@@ -28,10 +28,10 @@ from kcode_session_history.domain.checks import (
 )
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.times import Clock
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
 from kcode_session_history.infrastructure.files import scratch
+from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.files.layout import LOG, Layout
-from kcode_session_history.infrastructure.files.store import FileStore
-from kcode_session_history.infrastructure.log_mapper import LogMapper
 from kcode_session_history.wiring import Settings, make_backend, require_path
 
 __all__ = [

@@ -20,11 +20,11 @@ from kcode_session_history.application.ports import (
     StagedObject,
     Store,
 )
-from kcode_session_history.domain.control.aggregate import Control, Key
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.receipts import keys_of
+from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.times import instant
-from kcode_session_history.infrastructure.memory.store import MemoryStore
+from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 from kcode_session_history.wiring import open_store
 
 __all__ = [

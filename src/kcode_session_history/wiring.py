@@ -14,10 +14,10 @@ from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control.retry import RetryPolicy
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.times import Clock
-from kcode_session_history.infrastructure.files.store import FileStore
-from kcode_session_history.infrastructure.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.log_mapper import LogMapper
-from kcode_session_history.infrastructure.memory.store import MemoryStore
+from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from kcode_session_history.infrastructure.files.file_store import FileStore
+from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 
 DEFAULT_CACHE_BYTES = 128 * 1024 * 1024
 
@@ -105,7 +105,7 @@ def open_store(location: str | os.PathLike[str], *, read_only: bool = False) -> 
 
 def _open_postgres(url: str, *, read_only: bool) -> Store:
     try:
-        from kcode_session_history.infrastructure.postgres.store import PostgresStore
+        from kcode_session_history.infrastructure.postgres.postgres_store import PostgresStore
     except ImportError as error:
         raise InvalidInputError(
             "a postgresql:// URL needs the postgres extra: "

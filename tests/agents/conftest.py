@@ -4,7 +4,7 @@ import pytest
 
 from kcode_session_history import SessionHistory
 from kcode_session_history.infrastructure.files.disk import Disk
-from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.files.file_store import FileStore
 
 
 @pytest.fixture

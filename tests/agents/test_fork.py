@@ -12,7 +12,7 @@ from kcode_session_history import (
     SessionHistory,
 )
 from kcode_session_history.chatend import BoxOwner, SessionConfigured, SessionKind
-from kcode_session_history.infrastructure.log_mapper import LogMapper
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
 
 EVENTS = 6
 

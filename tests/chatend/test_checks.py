@@ -117,7 +117,7 @@ def far_from_greenwich(monkeypatch):
 def test_times_are_written_in_utc(far_from_greenwich):
     moment = datetime(2027, 1, 2, 0, 30, 5, 120, tzinfo=timezone(timedelta(hours=1)))
     assert times.time_text(moment, "x") == "2027-01-01T23:30:05Z"
-    assert times.spell_exactly(moment) == "2027-01-01T23:30:05.000120Z"
+    assert times.format_exact_time(moment) == "2027-01-01T23:30:05.000120Z"
     assert times.time_text("any text", "x") == "any text"
 
 
@@ -134,7 +134,7 @@ def test_times_are_written_in_utc(far_from_greenwich):
 )
 def test_a_time_that_has_no_place_in_utc_is_refused(moment, message):
     with raises(InvalidInputError, message):
-        times.spell(moment)
+        times.format_time(moment)
 
 
 def test_times_are_compared_as_instants():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kcode_session_history import ConflictError, InvalidInputError, NotFoundError, SessionHistory
 from kcode_session_history import chatend as kinds
 from kcode_session_history.chatend import BoxContent, BoxOwner, BoxRepresentation, ToolSlotInput
-from kcode_session_history.domain.chatend import projector
+from kcode_session_history.domain.chatend.views import rendered_text
 from tests.chatend import naive
 from tests.chatend.support import KENNEDY, NOW, SYSTEM, USER, clock, exactly
 
@@ -159,7 +159,7 @@ MOVES += [Player.change, Player.record, Player.record, Player.upload, Player.reo
     seed=st.integers(0, 2**32),
 )
 def test_the_live_state_always_equals_a_replay_and_the_rules(run_length, steps, seed):
-    with patch.object(projector, "_RUN", run_length):
+    with patch.object(rendered_text, "_RUN", run_length):
         player = Player(SessionHistory.in_memory(clock=clock), random.Random(seed))
         for move, look in steps:
             player.play(move)
@@ -173,7 +173,7 @@ def test_the_live_state_always_equals_a_replay_and_the_rules(run_length, steps, 
 def test_so_it_does_in_a_long_session_on_every_store(open_history):
     dice = random.Random(1)
     player = Player(open_history(clock=clock), dice)
-    while player.session.state.next_id < 8 * projector._RUN:
+    while player.session.state.next_id < 8 * rendered_text._RUN:
         player.play(dice.choice(MOVES))
         if dice.random() < 0.2:
             player.check()

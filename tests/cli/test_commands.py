@@ -13,7 +13,7 @@ import pytest
 from kcode_session_history import Phase, SessionHistory, integration
 from kcode_session_history.chatend import BoxOwner, Note, SessionKind, SessionMetadata
 from kcode_session_history.cli import main
-from kcode_session_history.cli.reading import PHASES
+from kcode_session_history.cli.read_commands import PHASES
 from tests.web.scenes import DATA, HOSTILE, chat, damage, fail, snapshot
 
 RUST_CASES = sorted((DATA / "chatend").iterdir())

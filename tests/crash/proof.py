@@ -14,7 +14,7 @@ from contextlib import suppress
 from itertools import count, pairwise
 
 from kcode_session_history import Phase, SessionHistoryError, StorageError
-from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.maintenance import FindingKind, verify
 from tests.crash.workflows import ROOT, connect
 

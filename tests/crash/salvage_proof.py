@@ -3,9 +3,9 @@
 from collections import Counter
 
 from kcode_session_history.chatend import BoxOwner
-from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.maintenance import salvage, verify
-from kcode_session_history.testing.disk import SimulatedDisk
+from kcode_session_history.testing.simulated_disk import SimulatedDisk
 from tests.crash.proof import require
 from tests.crash.workflows import PICTURE, ROOT, SESSION, STEM, a_session_with_an_object, connect
 

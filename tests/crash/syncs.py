@@ -4,9 +4,9 @@ import sys
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from kcode_session_history.testing.disk import SimulatedDisk
+from kcode_session_history.testing.simulated_disk import SimulatedDisk
 
-_SHARED = (".files.files", ".files.scratch")
+_SHARED = (".files.operations", ".files.scratch")
 
 
 def _site():
@@ -16,7 +16,7 @@ def _site():
         if (name := frame.f_code.co_name) != "call" and name not in names:
             names.append(name)
         if "cut" in names and name == "append":  # it is the same for every kind of file
-            return f"files: {' > '.join(reversed(names))}"
+            return f"operations: {' > '.join(reversed(names))}"
         module = frame.f_globals["__name__"]
         if not module.endswith(_SHARED):
             return f"{module.rpartition('.')[2]}: {' > '.join(reversed(names))}"

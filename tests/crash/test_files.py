@@ -10,9 +10,9 @@ import pytest
 
 from kcode_session_history import CorruptionError, SessionHistory, StorageError
 from kcode_session_history.chatend import BoxOwner
-from kcode_session_history.infrastructure.files import feed
+from kcode_session_history.infrastructure.files import announcements
 from kcode_session_history.maintenance import verify
-from kcode_session_history.testing.disk import SimulatedDisk
+from kcode_session_history.testing.simulated_disk import SimulatedDisk
 from tests.crash.proof import SOAK
 
 
@@ -148,7 +148,7 @@ def test_start_up_removes_stray_objects_but_no_upload_in_progress(tmp_path):
 
 
 def test_a_poller_misses_nothing_when_the_feed_begins_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "MAX_FEED_BYTES", 300)
+    monkeypatch.setattr(announcements, "MAX_ANNOUNCEMENT_BYTES", 300)
     with SessionHistory.open(tmp_path) as poller, SessionHistory.open(tmp_path) as writer:
         for polled_every in (1, 2, 7):
             for number in range(14):

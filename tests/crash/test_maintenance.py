@@ -18,8 +18,8 @@ from kcode_session_history import (
 )
 from kcode_session_history.chatend import BoxOwner
 from kcode_session_history.cli import main
-from kcode_session_history.infrastructure.files import frames, journal_lines
-from kcode_session_history.infrastructure.memory.store import MemoryStore
+from kcode_session_history.infrastructure.codecs import frames, journal_lines
+from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 from kcode_session_history.maintenance import salvage, verify
 
 

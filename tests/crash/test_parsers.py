@@ -12,14 +12,10 @@ from hypothesis import strategies as st
 
 from kcode_session_history import CompletionReceipt, CorruptionError, UnsupportedFormatError
 from kcode_session_history.application.ports import LogHeader
-from kcode_session_history.infrastructure.files import (
-    frames,
-    journal_lines,
-    pending_objects,
-    receipt_lines,
-)
-from kcode_session_history.infrastructure.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.log_mapper import LogMapper
+from kcode_session_history.infrastructure.codecs import frames, journal_lines, receipt_lines
+from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from kcode_session_history.infrastructure.files import file_objects
 
 TYPED = (CorruptionError, UnsupportedFormatError)
 EVENT = (
@@ -58,7 +54,7 @@ def parse_object(data):
         assert offset + size <= max(len(data), 62), "it asks for no more than the file has"
         return data[offset : offset + size]
 
-    return pending_objects.decode_header(read, len(data), "object")
+    return file_objects.decode_header(read, len(data), "object")
 
 
 def parse_receipts(data):
@@ -72,7 +68,7 @@ def parse_receipts(data):
 SAMPLES = {
     parse_log: HEADER + batch(1) + batch(2) + frames.frame(frames.SEAL, b""),
     parse_journal: journal_lines.encode(RECORD) * 2,
-    parse_object: pending_objects.encode_header("a", "b/c", 4, sha256(b"data").digest()) + b"data",
+    parse_object: file_objects.encode_header("a", "b/c", 4, sha256(b"data").digest()) + b"data",
     parse_receipts: b"bare\n" + receipt_lines.encode(RECEIPT) * 2,
 }
 each_parser = pytest.mark.parametrize("parse", SAMPLES, ids=lambda parse: parse.__name__)

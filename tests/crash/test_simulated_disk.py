@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kcode_session_history import StorageError, SyncFailedError
 from kcode_session_history.chatend import BoxOwner
 from kcode_session_history.infrastructure.files.disk import Disk
-from kcode_session_history.testing.disk import SimulatedDisk
+from kcode_session_history.testing.simulated_disk import SimulatedDisk
 
 CREATE = os.O_RDWR | os.O_CREAT
 

@@ -20,9 +20,9 @@ from kcode_session_history import (
     RetryPolicy,
 )
 from kcode_session_history.chatend import BoxOwner, SessionKind, SessionMetadata, ToolInvoked
-from kcode_session_history.infrastructure.files import frames
+from kcode_session_history.infrastructure.codecs import frames
 from kcode_session_history.testing.clock import FakeClock
-from kcode_session_history.testing.disk import SimulatedDisk
+from kcode_session_history.testing.simulated_disk import SimulatedDisk
 
 ROOT = "/srv/data"
 SESSION = str(UUID(int=1))

@@ -10,7 +10,7 @@ from kcode_session_history import CompletionReceipt, ConflictError, IngressWorke
 from kcode_session_history.chatend import BoxContent, Note
 from kcode_session_history.domain.control import lifecycle, stops
 from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.infrastructure.memory.store import MemoryStore
+from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 from kcode_session_history.testing import TRANSITIONS, SessionHistoryMachine, file_store
 from tests.kit.support import run
 

@@ -20,15 +20,15 @@ from kcode_session_history import (
 )
 from kcode_session_history.chatend import SessionKind, SessionMetadata
 from kcode_session_history.domain.control import checkpoints, commands, lifecycle, receipts, stops
-from kcode_session_history.domain.control.aggregate import (
+from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.records import source_idempotency_id
+from kcode_session_history.domain.control.state import (
     Change,
     Control,
     ControlEvent,
     ForeignRecord,
     Key,
 )
-from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.domain.control.records import source_idempotency_id
 
 NOW = datetime(2027, 1, 2, tzinfo=UTC)
 AT = "2027-01-02T00:00:00.000000Z"

@@ -13,9 +13,9 @@ from kcode_session_history import (
     StorageError,
 )
 from kcode_session_history.chatend import BoxOwner
-from kcode_session_history.infrastructure.files import feed
+from kcode_session_history.infrastructure.files import announcements
 from kcode_session_history.infrastructure.files.disk import Disk
-from kcode_session_history.infrastructure.memory.store import MemoryStore
+from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 from tests.lifecycle.support import (
     SIZE,
     active,
@@ -204,7 +204,7 @@ def test_a_requeue_that_cannot_be_written_fails_neither_the_open_nor_a_claim(
 
 @pytest.mark.parametrize("writes_between_polls", [1, 3, 11])
 def test_the_feed_stays_small_and_hides_no_write(on_files, data, monkeypatch, writes_between_polls):
-    monkeypatch.setattr(feed, "MAX_FEED_BYTES", 200)
+    monkeypatch.setattr(announcements, "MAX_ANNOUNCEMENT_BYTES", 200)
     with SessionHistory.open(data, read_only=True) as poller:
         for count in range(1, 23):
             command(on_files, active(on_files))

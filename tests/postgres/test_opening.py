@@ -18,7 +18,7 @@ from kcode_session_history import (
     StorageError,
     UnsupportedFormatError,
 )
-from kcode_session_history.infrastructure.postgres.store import PostgresStore
+from kcode_session_history.infrastructure.postgres.postgres_store import PostgresStore
 from tests.postgres.cluster import scratch_schema, with_parameters
 
 

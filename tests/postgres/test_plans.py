@@ -3,7 +3,7 @@
 import pytest
 
 from kcode_session_history import Phase, SessionHistory
-from kcode_session_history.infrastructure.postgres.store import PostgresStore
+from kcode_session_history.infrastructure.postgres.postgres_store import PostgresStore
 
 # Half are active, and half are pending.
 GROW = """

@@ -8,7 +8,7 @@ import pytest
 
 from kcode_session_history import ConflictError, CorruptionError, SessionHistory, StorageError
 from kcode_session_history.chatend import BoxOwner
-from kcode_session_history.infrastructure.postgres.store import PostgresStore
+from kcode_session_history.infrastructure.postgres.postgres_store import PostgresStore
 from tests.postgres.cluster import with_parameters
 
 MIB = 1024 * 1024

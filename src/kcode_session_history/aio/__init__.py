@@ -4,8 +4,12 @@ A call that has begun always ends before a cancellation surfaces, so memory and 
 afterwards. A cancelled write may therefore have been made.
 """
 
+from kcode_session_history.aio._async_history import AsyncSessionHistory
+from kcode_session_history.aio._async_session import (
+    AsyncObjectStream,
+    AsyncSession,
+    AsyncSummarizer,
+)
 from kcode_session_history.aio._bridge import Opening
-from kcode_session_history.aio._history import AsyncSessionHistory
-from kcode_session_history.aio._session import AsyncObjectStream, AsyncSession, AsyncSummarizer
 
 __all__ = ["AsyncObjectStream", "AsyncSession", "AsyncSessionHistory", "AsyncSummarizer", "Opening"]

@@ -15,13 +15,13 @@ from kcode_session_history.domain.chatend.events import Event
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.chatend.state import Chatend
 from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.control.aggregate import Control
 from kcode_session_history.domain.control.records import Phase, SessionRecord
+from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.errors import NotFoundError, StorageError
-from kcode_session_history.infrastructure.files import frames, journal_lines
+from kcode_session_history.infrastructure.codecs import frames, journal_lines
+from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
 from kcode_session_history.infrastructure.files.layout import JOURNAL, LOG
-from kcode_session_history.infrastructure.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.log_mapper import LogMapper
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ _CODES = {
 _ADMITTED = "kcode_session_history.admitted"
 
 
-class RefusedError(Exception):
+class RequestRefusedError(Exception):
     """A request that the adapter itself turns down."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -93,7 +93,7 @@ class _Route(APIRoute):
 
 def _explain(error: Exception) -> Response:
     match error:
-        case RefusedError():
+        case RequestRefusedError():
             return refusal(error.status, str(error))
         case RequestValidationError():
             first = error.errors()[0]

@@ -11,7 +11,7 @@ from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect
 
 from kcode_session_history.domain.checks import describe
-from kcode_session_history.http._answers import RefusedError
+from kcode_session_history.http._answers import RequestRefusedError
 
 IDLE_SECONDS = 60.0
 
@@ -49,7 +49,7 @@ class Retry(_Body):
 
 async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
     """Stream a body. One that declares itself too large is refused before any of it is read."""
-    too_large = RefusedError(413, f"the body is over the limit of {limit} bytes")
+    too_large = RequestRefusedError(413, f"the body is over the limit of {limit} bytes")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > limit:
         raise too_large
@@ -59,7 +59,7 @@ async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
             with anyio.fail_after(IDLE_SECONDS):
                 chunk = await anext(chunks, None)
         except (ClientDisconnect, TimeoutError):
-            raise RefusedError(400, "the body stopped before its end") from None
+            raise RequestRefusedError(400, "the body stopped before its end") from None
         if chunk is None:
             return
         size += len(chunk)
@@ -72,7 +72,7 @@ def content_options(request: Request, media_type: str) -> dict[bytes, bytes]:
     """Insist on a body's type, and give its parameters."""
     found, options = parse_options_header(request.headers.get("content-type"))
     if found.strip() != media_type.encode():
-        raise RefusedError(400, f"the Content-Type must be {media_type}")
+        raise RequestRefusedError(400, f"the Content-Type must be {media_type}")
     return options
 
 
@@ -85,7 +85,7 @@ def json_body(model: type[BaseModel], limit: int) -> Any:
         try:
             return model.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
-            raise RefusedError(400, describe(error)) from None
+            raise RequestRefusedError(400, describe(error)) from None
 
     return Depends(read)
 

@@ -6,8 +6,8 @@ from urllib.parse import quote
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
+from kcode_session_history.application.object_data import ObjectStream
 from kcode_session_history.application.ports import CHUNK_BYTES
-from kcode_session_history.application.streaming import ObjectStream
 from kcode_session_history.http._answers import HEADERS
 
 _MAX_LENGTH = 255

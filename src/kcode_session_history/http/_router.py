@@ -14,7 +14,7 @@ from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._bodies import Command, Retry, Start, documented, json_body
 from kcode_session_history.http._downloads import download
-from kcode_session_history.http._records import RecordWriter, SummaryWriter, checkpoint_in
+from kcode_session_history.http._presentation import RecordWriter, SummaryWriter, checkpoint_in
 from kcode_session_history.http._uploads import UPLOAD_BODY, Upload
 from kcode_session_history.wiring import SessionHistory
 

@@ -8,7 +8,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from kcode_session_history.application.ports import CHUNK_BYTES
-from kcode_session_history.http._answers import RefusedError
+from kcode_session_history.http._answers import RequestRefusedError
 from kcode_session_history.http._bodies import body_chunks, content_options, documented
 
 MAX_FORM_BYTES = 1024 * 1024
@@ -64,7 +64,7 @@ class Upload:
     async def _parse(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bool]:
         """Take in a chunk at each step, and tell whether the body has ended and is sound."""
         if not self._boundary:
-            raise RefusedError(400, "the Content-Type has no boundary")
+            raise RequestRefusedError(400, "the Content-Type has no boundary")
         name, value = self._header
         received = 0
         try:
@@ -83,16 +83,16 @@ class Upload:
                 parser.write(chunk)
                 received += len(chunk)
                 if received - self.size > MAX_FORM_BYTES:
-                    raise RefusedError(413, "the body has over 1 MiB besides its file")
+                    raise RequestRefusedError(413, "the body has over 1 MiB besides its file")
                 yield False
         except FormParserError as error:
-            raise RefusedError(400, f"the multipart body is malformed: {error}") from None
+            raise RequestRefusedError(400, f"the multipart body is malformed: {error}") from None
         except UnicodeDecodeError:
-            raise RefusedError(400, "the file's name and type must be UTF-8") from None
+            raise RequestRefusedError(400, "the file's name and type must be UTF-8") from None
         if not self._ended:
-            raise RefusedError(400, "the multipart body has no closing boundary")
+            raise RequestRefusedError(400, "the multipart body has no closing boundary")
         if not self._found:
-            raise RefusedError(400, _ONE_FILE)
+            raise RequestRefusedError(400, _ONE_FILE)
         yield True
 
     def _end_header(self) -> None:
@@ -107,7 +107,7 @@ class Upload:
         self._inside = options.get(b"name") == b"file"
         # A form's plain fields are skipped, but a file is never dropped in silence.
         if self._found if self._inside else b"filename" in options:
-            raise RefusedError(400, _ONE_FILE)
+            raise RequestRefusedError(400, _ONE_FILE)
         if self._inside:
             self._found = True
             name = options.get(b"filename", b"").decode()
@@ -118,7 +118,7 @@ class Upload:
         if self._inside:
             self.size += end - start
             if self.size > self._limit:
-                raise RefusedError(413, f"the file is over the limit of {self._limit} bytes")
+                raise RequestRefusedError(413, f"the file is over the limit of {self._limit} bytes")
             self._buffer += memoryview(data)[start:end]
 
     def _end(self) -> None:

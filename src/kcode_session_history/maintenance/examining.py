@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from eventsourcing.persistence import StoredEvent
 
+from kcode_session_history.application.object_data import drain
 from kcode_session_history.application.ports import Store
-from kcode_session_history.application.streaming import drain
 from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.chatend.events import allocates_object
@@ -17,18 +17,18 @@ from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.checks import require_filled
 from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.control.aggregate import SNAPSHOT, Control
+from kcode_session_history.domain.control.state import SNAPSHOT, Control
 from kcode_session_history.domain.errors import (
     CorruptionError,
     InvalidInputError,
     NotFoundError,
     StorageError,
 )
+from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
 from kcode_session_history.infrastructure.files import inspection
-from kcode_session_history.infrastructure.files.inspection import Records
-from kcode_session_history.infrastructure.files.store import FileStore
-from kcode_session_history.infrastructure.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.log_mapper import LogMapper
+from kcode_session_history.infrastructure.files.file_store import FileStore
+from kcode_session_history.infrastructure.files.inspection import SoundPrefix
 from kcode_session_history.maintenance.findings import Finding, FindingKind
 from kcode_session_history.wiring import open_store
 
@@ -44,8 +44,8 @@ class Examination:
     """One session in progress. `control` and `objects` are those of the sound records."""
 
     id: str
-    log: Records
-    journal: Records
+    log: SoundPrefix
+    journal: SoundPrefix
     control: Control
     objects: list[EventId] = field(default_factory=list)
     bad_objects: dict[EventId, Finding] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Examination:
             message += f", and {len(self.bad_objects)} of its objects cannot be read"
         return [*found, Finding(FindingKind.ORPHAN, message, self.id, self.log.path)]
 
-    def _of(self, records: Records) -> Iterator[Finding]:
+    def _of(self, records: SoundPrefix) -> Iterator[Finding]:
         if records.error:
             offset = records.end if records.path else None
             yield Finding.of(records.error, self.id, records.path, offset)
@@ -125,7 +125,7 @@ def examine(store: Store, session_id: str) -> Examination:
     return found
 
 
-def _replay(session_id: str, records: Records, apply: Callable[[StoredEvent], object]) -> None:
+def _replay(session_id: str, records: SoundPrefix, apply: Callable[[StoredEvent], object]) -> None:
     for index, payload in enumerate(records.payloads):
         try:
             apply(StoredEvent(session_id, index + 1, "", payload))
@@ -134,8 +134,8 @@ def _replay(session_id: str, records: Records, apply: Callable[[StoredEvent], ob
             return
 
 
-def _through_ports(store: Store, session_id: str) -> tuple[Records, Records]:
-    log, journal = Records(), Records()
+def _through_ports(store: Store, session_id: str) -> tuple[SoundPrefix, SoundPrefix]:
+    log, journal = SoundPrefix(), SoundPrefix()
     try:
         log.header = store.logs.info(session_id).header
     except NotFoundError:

@@ -17,9 +17,9 @@ from kcode_session_history.domain.chatend.identifiers import EventId, PendingId
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control import checkpoints, lifecycle
-from kcode_session_history.domain.control.aggregate import ControlEvent, Key
 from kcode_session_history.domain.control.records import SessionRecord
 from kcode_session_history.domain.control.remains import keys_in
+from kcode_session_history.domain.control.state import ControlEvent, Key
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import (
     ConflictError,
@@ -27,11 +27,11 @@ from kcode_session_history.domain.errors import (
     StorageError,
     UnsupportedFormatError,
 )
-from kcode_session_history.domain.times import spell_exactly
-from kcode_session_history.infrastructure.files import frames, journal_lines
+from kcode_session_history.domain.times import format_exact_time
+from kcode_session_history.infrastructure.codecs import frames, journal_lines
+from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.files.scratch import write_whole
-from kcode_session_history.infrastructure.files.store import FileStore
-from kcode_session_history.infrastructure.journal_mapper import JournalMapper
 from kcode_session_history.maintenance.examining import (
     Examination,
     Location,
@@ -213,7 +213,7 @@ class _Salvage:
             metadata = SessionMetadata(self._id, kind, header.created_at, self._context_tokens)
             state = checkpoints.first_state(metadata, checkpoints.type_of(kind), {}, **self._ids())
             record = lifecycle.begin("start", metadata, state, now)
-        event = ControlEvent(self._id, 2, "salvaged", spell_exactly(now), record)
+        event = ControlEvent(self._id, 2, "salvaged", format_exact_time(now), record)
         self._store.journals.replace([JournalMapper().to_stored_event(event)])
         self._found.journal.end = 0
         self._note_journal(kept, record)
@@ -248,7 +248,7 @@ class _Salvage:
     def _new_header(self, record: SessionRecord | None) -> LogHeader:
         metadata = checkpoints.stored_metadata(record) if record else None
         created_at = metadata.created_at if metadata else record and record.started_at
-        return LogHeader(self._id, created_at or spell_exactly(datetime.now(UTC)))
+        return LogHeader(self._id, created_at or format_exact_time(datetime.now(UTC)))
 
     def _note(self, path: str, message: str, *numbers: int) -> None:
         self._result.repairs.append(Repair(path, message, *numbers))

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from kcode_session_history.application.object_data import drain
 from kcode_session_history.application.ports import Archive, Store
-from kcode_session_history.application.streaming import drain
-from kcode_session_history.domain.control.aggregate import Key
 from kcode_session_history.domain.control.records import CompletionReceipt
+from kcode_session_history.domain.control.state import Key
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError, StorageError
-from kcode_session_history.infrastructure.files import receipt_lines
-from kcode_session_history.infrastructure.files.archive import ARCHIVE_NAME
-from kcode_session_history.infrastructure.files.files import MissingFileError
-from kcode_session_history.infrastructure.files.store import FileStore
+from kcode_session_history.infrastructure.codecs import receipt_lines
+from kcode_session_history.infrastructure.files.file_archive import ARCHIVE_NAME
+from kcode_session_history.infrastructure.files.file_store import FileStore
+from kcode_session_history.infrastructure.files.operations import MissingFileError
 from kcode_session_history.maintenance.examining import (
     Location,
     Progress,

@@ -17,28 +17,30 @@ if TYPE_CHECKING:
     from kcode_session_history.testing.contract import StoreContract as StoreContract
     from kcode_session_history.testing.control_scenarios import Step as Step
     from kcode_session_history.testing.control_scenarios import given_control as given_control
-    from kcode_session_history.testing.disk import CrashPoint as CrashPoint
-    from kcode_session_history.testing.disk import Operation as Operation
-    from kcode_session_history.testing.disk import SimulatedDisk as SimulatedDisk
+    from kcode_session_history.testing.disk_calls import Operation as Operation
     from kcode_session_history.testing.exhaustive import check_machines as check_machines
-    from kcode_session_history.testing.machine import SessionHistoryMachine as SessionHistoryMachine
-    from kcode_session_history.testing.model.store import TRANSITIONS as TRANSITIONS
+    from kcode_session_history.testing.model.model_store import TRANSITIONS as TRANSITIONS
     from kcode_session_history.testing.plans import SessionPlan as SessionPlan
     from kcode_session_history.testing.scenarios import given_events as given_events
+    from kcode_session_history.testing.simulated_disk import CrashPoint as CrashPoint
+    from kcode_session_history.testing.simulated_disk import SimulatedDisk as SimulatedDisk
+    from kcode_session_history.testing.stateful import (
+        SessionHistoryMachine as SessionHistoryMachine,
+    )
 else:
     # Loaded on first use: pytest imports this package for its plugin in every run.
     _MODULES = {
         "Connect": "connections",
-        "CrashPoint": "disk",
+        "CrashPoint": "simulated_disk",
         "FakeClock": "clock",
-        "Operation": "disk",
+        "Operation": "simulated_disk",
         "RepeatableIds": "clock",
-        "SessionHistoryMachine": "machine",
+        "SessionHistoryMachine": "stateful",
         "SessionPlan": "plans",
-        "SimulatedDisk": "disk",
+        "SimulatedDisk": "simulated_disk",
         "Step": "control_scenarios",
         "StoreContract": "contract",
-        "TRANSITIONS": "model.store",
+        "TRANSITIONS": "model.model_store",
         "check_machines": "exhaustive",
         "file_store": "connections",
         "given_control": "control_scenarios",

@@ -7,10 +7,10 @@ from typing import Any
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.control import checkpoints, commands, lifecycle, stops
-from kcode_session_history.domain.control.aggregate import Change, Control, ControlEvent
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import IngressFailure, SessionCommand, StopScope
 from kcode_session_history.domain.control.retry import RetryPolicy
+from kcode_session_history.domain.control.state import Change, Control, ControlEvent
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import NotFoundError, SessionHistoryError
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
@@ -50,7 +50,7 @@ class Steps:
         subjects = getattr(self, step.name)(**step.keywords)
         subjects = subjects if isinstance(subjects, list) else [subjects]
         changes = list(map(Change, (step.name, "cancel_command"), subjects))
-        control, now = self.control, times.spell(self.clock())
+        control, now = self.control, times.format_time(self.clock())
         control.evolve(
             ControlEvent(control.session_id, version, name, now, subject)
             for version, (name, subject) in enumerate(changes, control.version + 1)
@@ -136,7 +136,7 @@ class Steps:
     def _begin(self, trigger: str, session_type: str) -> object:
         if self.control.exists:
             raise lifecycle.refusal(self.control.session_id, self.control.record.phase, trigger)
-        kind, now = checkpoints.kind_of(session_type), times.spell(self.clock())
+        kind, now = checkpoints.kind_of(session_type), times.format_time(self.clock())
         metadata = SessionMetadata(self.control.session_id, kind, now, DEFAULT_CONTEXT_TOKENS)
         state = checkpoints.first_state(metadata, session_type, {})
         return lifecycle.begin(trigger, metadata, state, self.clock())

@@ -9,7 +9,7 @@ from threading import Condition
 from typing import NamedTuple
 
 from kcode_session_history.infrastructure.files.disk import Disk
-from kcode_session_history.testing.disk_state import ROOT, Directory, File, Nodes, Relink, Write
+from kcode_session_history.testing.disk_state import ROOT, Directory, FileNode, Nodes, Relink, Write
 
 _numbers = count(ROOT + 1)
 
@@ -32,7 +32,7 @@ _CHANGING = frozenset(
 )
 
 
-class _Open(NamedTuple):
+class _Descriptor(NamedTuple):
     number: int
     path: str
     writable: bool
@@ -48,7 +48,7 @@ class MemoryDisk(Disk):
 
     def __init__(self) -> None:
         self._nodes: Nodes = {ROOT: Directory({}, {})}
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _Descriptor] = {}
         self._locks: dict[int, int] = {}
         self._turn = Condition()
 
@@ -62,11 +62,11 @@ class MemoryDisk(Disk):
             creating = number is None and flags & os.O_CREAT
             self._before(Operation("create" if creating else "open", path))
             if creating:
-                number = self._add(path, File())
+                number = self._add(path, FileNode())
             elif number is None or flags & os.O_EXCL:
                 raise os_error(errno.ENOENT if number is None else errno.EEXIST, path)
             assert number is not None
-            self._open[fd := next(_numbers)] = _Open(number, path, bool(flags & os.O_RDWR))
+            self._open[fd := next(_numbers)] = _Descriptor(number, path, bool(flags & os.O_RDWR))
             return fd
 
     def close(self, fd: int) -> None:
@@ -113,7 +113,8 @@ class MemoryDisk(Disk):
             if (number := self._find(path)) is None:
                 return None
             node = self._nodes[number]
-            return len(node.visible), (number, node.revision if isinstance(node, File) else None)
+            revision = node.revision if isinstance(node, FileNode) else None
+            return len(node.visible), (number, revision)
 
     def truncate(self, fd: int, size: int) -> None:
         """Change a file's size."""
@@ -125,7 +126,7 @@ class MemoryDisk(Disk):
         with self._turn:
             number, path, _ = self._open[fd]
             file = self._nodes[number]
-            assert isinstance(file, File)
+            assert isinstance(file, FileNode)
             try:
                 self._before(Operation("sync", path))
             except OSError:
@@ -201,12 +202,12 @@ class MemoryDisk(Disk):
             return list(self._directory(directory)[1].visible)
 
     @contextmanager
-    def _using(self, name: str, fd: int) -> Iterator[tuple[int, File]]:
+    def _using(self, name: str, fd: int) -> Iterator[tuple[int, FileNode]]:
         with self._turn:
             number, path, writable = self._open[fd]
             self._before(Operation(name, path))
             file = self._nodes[number]
-            if not isinstance(file, File):
+            if not isinstance(file, FileNode):
                 raise os_error(errno.EISDIR, path)
             if name in _CHANGING and not writable:
                 raise os_error(errno.EBADF, path)
@@ -222,7 +223,7 @@ class MemoryDisk(Disk):
         number = ROOT
         for name in filter(None, path.split("/")):
             node = self._nodes[number]
-            if isinstance(node, File):
+            if isinstance(node, FileNode):
                 raise os_error(errno.ENOTDIR, path)
             if name not in node.visible:
                 return None
@@ -237,7 +238,7 @@ class MemoryDisk(Disk):
 
     def _directory(self, path: str) -> tuple[int, Directory]:
         node = self._nodes[number := self._require(path)]
-        if isinstance(node, File):
+        if isinstance(node, FileNode):
             raise os_error(errno.ENOTDIR, path)
         return number, node
 
@@ -245,7 +246,7 @@ class MemoryDisk(Disk):
         number, node = self._directory(directory)
         self._nodes[number] = node.changed(change)
 
-    def _add(self, path: str, node: File | Directory) -> int:
+    def _add(self, path: str, node: FileNode | Directory) -> int:
         number = next(_numbers)
         self._relink(os.path.dirname(path), {os.path.basename(path): number})
         self._nodes[number] = node

@@ -33,7 +33,7 @@ class Write(NamedTuple):
         return self if self.data is None else Write(self.offset, bytes(len(self.data)))
 
 
-class File(NamedTuple):
+class FileNode(NamedTuple):
     """A file. `revision` counts its changes, in place of a time."""
 
     visible: bytes = b""
@@ -41,7 +41,7 @@ class File(NamedTuple):
     pending: tuple[Write, ...] = ()
     revision: int = 0
 
-    def changed(self, write: Write) -> "File":
+    def changed(self, write: Write) -> "FileNode":
         """Give the file after a change that is not synced."""
         pending = (*self.pending, write)
         if self.pending and write.data:
@@ -49,16 +49,16 @@ class File(NamedTuple):
             offset, data = self.pending[-1]
             if data and offset + len(data) == write.offset:
                 pending = (*self.pending[:-1], Write(offset, data + write.data))
-        return File(write.applied(self.visible), self.durable, pending, self.revision + 1)
+        return FileNode(write.applied(self.visible), self.durable, pending, self.revision + 1)
 
-    def synced(self) -> "File":
+    def synced(self) -> "FileNode":
         """Give the file after a sync."""
         durable = self.durable
         for write in self.pending:
             durable = write.applied(durable)
         return self._replace(durable=durable, pending=())
 
-    def sync_failed(self) -> "File":
+    def sync_failed(self) -> "FileNode":
         """Give the file after a failed sync. As on Linux, no later sync saves its data."""
         return self._replace(pending=tuple(write.blank() for write in self.pending))
 
@@ -111,7 +111,7 @@ class Directory(NamedTuple):
         return _explore(self.durable, self.pending, outcomes, identity, random, limit)
 
 
-Nodes: TypeAlias = dict[int, File | Directory]
+Nodes: TypeAlias = dict[int, FileNode | Directory]
 
 
 def is_transient(name: str) -> bool:
@@ -124,8 +124,8 @@ def after_power_cut(nodes: Nodes, random: Random, limit: int) -> list[Nodes]:
 
     def subtrees(number: int, limit: int) -> list[Nodes]:
         node = nodes[number]
-        if isinstance(node, File):
-            return [{number: File(it, it)} for it in node.survivors(random, limit)]
+        if isinstance(node, FileNode):
+            return [{number: FileNode(it, it)} for it in node.survivors(random, limit)]
         found: list[Nodes] = []
         children: dict[int, list[Nodes]] = {}
         for entries in node.survivors(random, limit):
@@ -140,10 +140,10 @@ def after_power_cut(nodes: Nodes, random: Random, limit: int) -> list[Nodes]:
     return subtrees(ROOT, limit)
 
 
-def walk(nodes: Nodes, number: int = ROOT, path: str = "") -> Iterator[tuple[str, File]]:
+def walk(nodes: Nodes, number: int = ROOT, path: str = "") -> Iterator[tuple[str, FileNode]]:
     """Go through the visible files, with their paths."""
     node = nodes[number]
-    if isinstance(node, File):
+    if isinstance(node, FileNode):
         yield path, node
     else:
         for name, child in node.visible.items():

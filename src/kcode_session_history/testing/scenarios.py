@@ -132,5 +132,5 @@ def given_events(
     effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
 ) -> Given:
     """Begin a scenario: `given_events(...).when(lambda session: ...).then(...)`."""
-    session_id, now = str(RepeatableIds()()), times.spell(FakeClock()())
+    session_id, now = str(RepeatableIds()()), times.format_time(FakeClock()())
     return Given(past, SessionMetadata(session_id, kind, now, effective_context_tokens))

@@ -21,7 +21,7 @@ from kcode_session_history import (
 )
 from kcode_session_history import chatend as c
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
-from kcode_session_history.testing.model.log import ModelLog
+from kcode_session_history.testing.model.model_log import ModelLog
 from kcode_session_history.testing.plans import SessionPlan
 
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """A conversation store and a capability for Pydantic AI. They need the extra `pydantic-ai`."""
 
-from kcode_session_history.adapters.pydantic_ai._fitting import FitHistory
-from kcode_session_history.adapters.pydantic_ai._store import HistoryStore
+from kcode_session_history.adapters.pydantic_ai._fit_history import FitHistory
+from kcode_session_history.adapters.pydantic_ai._history_store import HistoryStore
 
 __all__ = ["FitHistory", "HistoryStore"]

@@ -4,9 +4,9 @@ import pytest
 
 pytest.register_assert_rewrite(*(f"{__name__}.{it}" for it in ("indexes", "sharing", "streams")))
 
-from kcode_session_history.testing.contract.indexes import IndexContract  # noqa: E402
-from kcode_session_history.testing.contract.sharing import SharingContract  # noqa: E402
-from kcode_session_history.testing.contract.streams import StreamContract  # noqa: E402
+from kcode_session_history.testing.contract.index_cases import IndexContract  # noqa: E402
+from kcode_session_history.testing.contract.sharing_cases import SharingContract  # noqa: E402
+from kcode_session_history.testing.contract.stream_cases import StreamContract  # noqa: E402
 
 
 class StoreContract(StreamContract, IndexContract, SharingContract):

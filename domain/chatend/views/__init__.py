@@ -1,0 +1,1 @@
+"""Views: what is derived from one session's events, and kept up to date as they arrive."""

@@ -1,0 +1,1 @@
+"""The providers' message formats, with one module for each."""

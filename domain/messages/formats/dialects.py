@@ -1,0 +1,97 @@
+"""The three formats: what each must be able to do, and how to tell them apart."""
+
+import re
+from typing import Literal, Protocol, TypeAlias
+from zlib import crc32
+
+from kcode_session_history.domain.errors import InvalidInputError
+from kcode_session_history.domain.messages.formats import anthropic, openai_chat, openai_responses
+from kcode_session_history.domain.messages.parts import Item, Other, Reading, flattened, unknown
+
+MessageFormat: TypeAlias = Literal["openai-chat", "openai-responses", "anthropic"]
+"""OpenAI Chat Completions, OpenAI Responses, or Anthropic Messages."""
+
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_NOT_PLAIN = re.compile(r"[^A-Za-z0-9_-]")
+
+
+class Dialect(Protocol):
+    """A format's module. Each function takes any JSON object, and changes none."""
+
+    OWN_KEYS: frozenset[str]
+    """The keys of a message that no other format has."""
+    OWN_PARTS: frozenset[str]
+    """The types of content that no other format has."""
+    CALL_ID: re.Pattern[str]
+    """The call IDs that the API takes."""
+
+    def read(self, item: Item) -> Reading:
+        """Tell what a message holds."""
+
+    def problem(self, item: Item, reading: Reading) -> str | None:
+        """Say why the API would refuse a message, where that is plain."""
+
+    def write(self, reading: Reading) -> list[Item]:
+        """Say a message of another format in this one."""
+
+    def shorten(self, item: Item, reading: Reading, body: str) -> Item:
+        """Put a short body in place of all that a message says."""
+
+    def join(self, reply: list[Item], results: list[Item], converted: bool) -> list[Item]:
+        """Lay out a reply of one or more messages, and its results."""
+
+
+DIALECTS: dict[str, Dialect] = {
+    "openai-chat": openai_chat,
+    "openai-responses": openai_responses,
+    "anthropic": anthropic,
+}
+
+
+def require_format(given: object) -> str:
+    """Take the name of a format."""
+    if not isinstance(given, str) or given not in DIALECTS:
+        names = ", ".join(map(repr, DIALECTS))
+        raise InvalidInputError(f"format must be one of {names}, not {given!r:.40}")
+    return given
+
+
+def read(item: object, format: str) -> Reading:
+    """Tell what any JSON value holds, in any format. Of a strange one, nothing is known."""
+    if isinstance(item, dict) and (dialect := DIALECTS.get(format)):
+        return dialect.read(item)
+    return Reading("user", [unknown(item)])
+
+
+def call_id(given: str, format: str) -> str:
+    """Spell a call's ID so that a format's API takes it, keeping different IDs apart."""
+    if DIALECTS[format].CALL_ID.fullmatch(given):
+        return given
+    return f"{_NOT_PLAIN.sub('_', given[:31])}_{crc32(given.encode()):08x}"
+
+
+def detect_format(item: Item) -> tuple[str, str] | None:
+    """Find a key or a type that only one format has. Give that format, and what was found."""
+    if "role" not in item and "type" in item:
+        return "openai-responses", f"the type {item['type']!r:.40}"
+    content = item.get("content")
+    types = {unknown(part).label for part in content} if isinstance(content, list) else set()
+    for name, dialect in DIALECTS.items():
+        if found := (dialect.OWN_PARTS & types) or dialect.OWN_KEYS.intersection(item):
+            return name, repr(min(found))
+    return None
+
+
+def problem(item: object, format: str, reading: Reading) -> str | None:
+    """Say what is wrong with a message. Keys and types that nobody knows are not wrong."""
+    if not isinstance(item, dict):
+        return f"a message must be an object, not {type(item).__name__}"
+    if (sign := detect_format(item)) and sign[0] != format:
+        return f"{sign[1]} belongs to the format {sign[0]}, not {format}"
+    content = item.get("content") if "role" in item else None
+    is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
+    if not is_parts and not isinstance(content, str | None):
+        return "content must be text or a list of objects"
+    if any(type(part) is Other and part.label in _TEXT_TYPES for part in flattened(reading.parts)):
+        return "a text part has no text"
+    return DIALECTS[format].problem(item, reading)

@@ -1,0 +1,54 @@
+"""The bytes of a `.session-control` journal: lines of a checksum, a space and JSON. No I/O."""
+
+import codecs
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from kcode_session_history.domain.errors import CorruptionError
+
+CHECKSUM_LENGTH = 64
+
+
+def encode(record: bytes) -> bytes:
+    """Encode a record as a line."""
+    return b"%b %b\n" % (_checksum(record), record)
+
+
+@dataclass(slots=True)
+class JournalScan:
+    """The whole records in some bytes. What lies after `end` is a torn tail, or `damage`."""
+
+    end: int
+    records: list[bytes] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    damage: CorruptionError | None = None
+
+
+def scan(data: bytes, base: int, path: str) -> JournalScan:
+    """Decode the lines of `data`, which starts at offset `base` of its file."""
+    found = JournalScan(base)
+    *lines, tail = data.split(b"\n")
+    for line in lines:
+        end = found.end + len(line) + 1
+        if line.strip():
+            record = _record(line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r"))
+            if record is None:
+                found.damage = CorruptionError("a record's checksum is wrong", path, found.end)
+                return found
+            found.records.append(record)
+            found.ends.append(end)
+        found.end = end
+    # A crash cannot put anything but a newline after a whole record.
+    tail = tail.rstrip(b"\0")
+    if not tail.endswith(b"\r") and _record(tail[:-1]):
+        found.damage = CorruptionError("a record's newline is damaged", path, found.end)
+    return found
+
+
+def _checksum(record: bytes) -> bytes:
+    return sha256(record).hexdigest().encode()
+
+
+def _record(line: bytes) -> bytes | None:
+    checksum, _, record = line.partition(b" ")
+    return record if record and checksum == _checksum(record) else None

@@ -1,0 +1,93 @@
+"""Maps control events to their stored form: a kind, a time, and the subject's whole record."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
+
+from eventsourcing.persistence import StoredEvent
+from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import to_json
+from typing_extensions import TypedDict
+
+from kcode_session_history.application.streams import Codec
+from kcode_session_history.domain.checks import describe, require_record_size
+from kcode_session_history.domain.control.checkpoints import SNAPSHOT_KEYS
+from kcode_session_history.domain.control.records import (
+    Phase,
+    SessionCommand,
+    SessionRecord,
+    StopRequest,
+)
+from kcode_session_history.domain.control.state import SNAPSHOT, ControlEvent, ForeignRecord
+from kcode_session_history.domain.errors import CorruptionError
+
+TOPIC = "control"
+
+_KINDS = {
+    SessionRecord: "session_lifecycle",
+    SessionCommand: "session_command",
+    StopRequest: "session_stop",
+}
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class _Line(TypedDict, Generic[K, V]):
+    kind: K
+    recordedAt: NotRequired[str]
+    event: NotRequired[str]
+    value: V
+
+
+_decode = TypeAdapter[Any](
+    Annotated[
+        _Line[Literal["session_lifecycle"], SessionRecord]
+        | _Line[Literal["session_command"], SessionCommand]
+        | _Line[Literal["session_stop"], StopRequest],
+        Field(discriminator="kind"),
+    ]
+).validator.validate_json
+
+
+_UNSETTLED_WORD = re.compile(
+    f'"(?:{"|".join([Phase.INGRESS_IN_PROGRESS, *SNAPSHOT_KEYS])})"'.encode()
+)
+_COMPACTED = re.compile(rb'\{[^{]*"event":"%b"' % SNAPSHOT.encode())
+
+
+def is_settled(records: Sequence[bytes]) -> bool:
+    """Tell, without decoding, that a journal has no claim on the lane and nothing to compact.
+
+    `False` means perhaps not.
+    """
+    if any(map(_UNSETTLED_WORD.search, records)):
+        return False
+    return len(records) < 2 or all(map(_COMPACTED.match, records))
+
+
+class JournalMapper(Codec[ControlEvent, ControlEvent]):
+    """The control record format of every store."""
+
+    def to_stored_event(self, domain_event: ControlEvent) -> StoredEvent:
+        event, subject = domain_event, domain_event.subject
+        if isinstance(subject, ForeignRecord):
+            state = subject.json
+        else:
+            line = {"kind": _KINDS[type(subject)], "recordedAt": event.recorded_at}
+            state = to_json({**line, "event": event.name, "value": subject})
+        require_record_size(len(state), "the control record")
+        return StoredEvent(event.originator_id, event.originator_version, TOPIC, state)
+
+    def to_domain_event(self, stored_event: StoredEvent) -> ControlEvent:
+        session_id, version = str(stored_event.originator_id), stored_event.originator_version
+        try:
+            line = _decode(stored_event.state)
+        except ValidationError as error:
+            if error.errors(include_input=False)[0]["type"] != "union_tag_invalid":
+                raise CorruptionError(
+                    f"control record {version} of {session_id} cannot be read: {describe(error)}"
+                ) from None
+            return ControlEvent(session_id, version, "", "", ForeignRecord(stored_event.state))
+        name = line.get("event", line["kind"])
+        return ControlEvent(session_id, version, name, line.get("recordedAt", ""), line["value"])

@@ -1,0 +1,118 @@
+"""The change feed, which lets a poller skip the journals that have not changed.
+
+Under a session's lock, and before it writes, a writer appends the session's ID. A poller that
+finds the ID takes that lock, and so sees the write. The feed is never synced: it only matters to
+processes that are running, and each starts with a full scan.
+
+Past a megabyte, the feed is replaced by a new one. Its first bytes are random, so a poller
+notices, and scans in full.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+
+from kcode_session_history.application.ports import Listing
+from kcode_session_history.domain.control.state import Key
+from kcode_session_history.infrastructure.files.layout import Layout
+from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
+from kcode_session_history.infrastructure.files.scratch import Scratch
+from kcode_session_history.infrastructure.memory.memory_indexes import MemoryCatalog
+
+MAX_ANNOUNCEMENT_BYTES = 1024 * 1024
+
+_ENTRY = re.compile(rb"^[0-9a-f]{16} ([A-Za-z0-9_-]+);$", re.MULTILINE)
+_IDENTITY_BYTES = 17
+
+
+class Announcements:
+    """One process's place in the feed."""
+
+    def __init__(self, files: Files, layout: Layout) -> None:
+        self._files = files
+        self._path = layout.feed
+        self._identity: bytes | None = None
+        self._offset = 0
+
+    def announce(self, session_id: str) -> None:
+        """Say that a session is about to change."""
+        # The first newline parts it from any entry that a full disk cut short.
+        entry = f"\n{secrets.token_hex(8)} {session_id};\n".encode()
+        disk = self._files.disk
+        while True:
+            with self._files.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT) as fd:
+                if disk.size(fd) >= MAX_ANNOUNCEMENT_BYTES:
+                    self._begin_again()
+                elif disk.append(fd, entry) == len(entry):
+                    return
+
+    def poll(self) -> set[str] | None:
+        """Name the sessions announced since the last poll, or give `None` if any may have been."""
+        identity, size, data = b"", 0, b""
+        with suppress(MissingFileError), self._files.open(self._path) as fd:
+            identity = self._files.disk.read(fd, _IDENTITY_BYTES, 0)
+            size = self._files.disk.size(fd)
+            if identity == self._identity and size > self._offset:
+                data = self._files.read(fd, self._offset, size - self._offset)
+        if identity != self._identity:
+            # An entry may be half written now, so the next poll starts before it.
+            self._identity, self._offset = identity, max(0, size - 512)
+            return None
+        self._offset += data.rfind(b"\n") + 1
+        return {name.decode() for name in _ENTRY.findall(data)}
+
+    def rewind(self) -> None:
+        """Make the next poll ask for a full scan."""
+        self._identity = None
+
+    def _begin_again(self) -> None:
+        # Never removed or empty: to a poller, that is how a store looks that nobody has written to.
+        with Scratch(self._files, os.path.dirname(self._path)) as scratch:
+            scratch.write([f"\n{secrets.token_hex(8)}\n".encode()])
+            scratch.rename(self._path)
+
+
+class FileCatalog(MemoryCatalog):
+    """The catalog of a directory. It lives in memory, so no crash can leave it wrong."""
+
+    def __init__(
+        self, files: Files, layout: Layout, feed: Announcements, on_drop: Callable[[str], None]
+    ) -> None:
+        super().__init__()
+        self._files = files
+        self._layout = layout
+        self._feed = feed
+        self._on_drop = on_drop
+        self._outdated: set[str] = set()
+
+    def outdated(self) -> Collection[str]:
+        try:
+            changed = self._feed.poll()
+            if changed is None:
+                # Logs too: a session that is being created may have no journal yet.
+                on_disk = self._layout.group(self._files.names(self._layout.sessions))
+                changed = {*on_disk, *self._listings.copy()}
+        except BaseException:
+            self._feed.rewind()
+            raise
+        with self._lock:
+            self._outdated |= changed
+            return sorted(self._outdated)
+
+    def put(self, listing: Listing, new_keys: Iterable[Key]) -> None:
+        with self._lock:
+            super().put(listing, new_keys)
+            self._settle(listing.record.id)
+
+    def drop(self, session_id: str) -> None:
+        with self._lock:
+            super().drop(session_id)
+            self._settle(session_id)
+        self._on_drop(session_id)
+
+    def _settle(self, session_id: str) -> None:
+        self._outdated.discard(session_id)
+        if not self._outdated:
+            self._outdated = set()  # an emptied set keeps its table, and is slow to go through

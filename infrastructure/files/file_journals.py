@@ -1,0 +1,158 @@
+"""The recorder of `.session-control` journals.
+
+A journal stores no versions, so each process counts its own. When compaction replaces the file,
+the count goes on from where it was, and readers get the new lines as further events.
+"""
+
+import os
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID, uuid4
+
+from eventsourcing.persistence import StoredEvent
+
+from kcode_session_history.application.ports import Journals
+from kcode_session_history.domain.errors import StorageError, SyncFailedError
+from kcode_session_history.infrastructure.codecs import journal_lines
+from kcode_session_history.infrastructure.codecs.journal_mapper import TOPIC
+from kcode_session_history.infrastructure.files.announcements import Announcements
+from kcode_session_history.infrastructure.files.intents import Intents
+from kcode_session_history.infrastructure.files.layout import Layout
+from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
+from kcode_session_history.infrastructure.files.scratch import write_whole
+from kcode_session_history.infrastructure.stored_events import check_follows, narrow
+
+
+@dataclass(slots=True)
+class _JournalCursor:
+    """How far a journal has been read. `ends[n]` is the offset that follows its record n."""
+
+    identity: bytes = b""
+    """The file's first bytes. Inode numbers are reused too soon to tell that it was replaced."""
+    replaced_versions: int = 0
+    ends: "array[int]" = field(default_factory=lambda: array("Q", [0]))
+    end: int = 0
+
+    @property
+    def version(self) -> int:
+        return self.replaced_versions + len(self.ends) - 1
+
+    def add(self, lines: list[bytes]) -> None:
+        for line in lines:
+            self.end += len(line)
+            self.ends.append(self.end)
+
+
+class FileJournals(Journals):
+    """Its callers hold the session's lock."""
+
+    def __init__(self, files: Files, layout: Layout, feed: Announcements, intents: Intents) -> None:
+        self._files = files
+        self._layout = layout
+        self._feed = feed
+        self._intents = intents
+        self._cursors: dict[str, _JournalCursor] = {}
+
+    def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
+        if not stored_events:
+            return
+        session_id = str(stored_events[0].originator_id)
+        path = self._layout.journal(session_id)
+        if not self._files.exists(path):
+            self._create(session_id, stored_events)
+            return
+        with self._files.open(path, os.O_RDWR) as fd:
+            self._scan(session_id, fd, None)
+            cursor = self._cursors[session_id]
+            check_follows(stored_events, cursor.version)
+            if len(cursor.ends) == 1:
+                self.replace(stored_events)  # a file with no record has no identity yet
+                return
+            lines = [journal_lines.encode(event.state) for event in stored_events]
+            self._feed.announce(session_id)
+            with self._intents.writing(session_id):
+                self._files.append(fd, path, b"".join(lines), cursor.end, self._files.disk.size(fd))
+            cursor.add(lines)
+
+    def replace(self, events: Sequence[StoredEvent]) -> None:
+        session_id = str(events[0].originator_id)
+        path = self._layout.journal(session_id)
+        self._files.require_synced(path)
+        records = [event.state for event in events]
+        if events[0].originator_version > 1:
+            # A key that readers ignore makes the first checksum, the file's identity, unique.
+            records[0] = b'{"generation":"%b",%b' % (uuid4().hex.encode(), records[0][1:])
+        lines = list(map(journal_lines.encode, records))
+        self._feed.announce(session_id)
+        with self._intents.writing(session_id):
+            write_whole(self._files, self._layout.sessions, path, [b"".join(lines)])
+        identity = lines[0][: journal_lines.CHECKSUM_LENGTH]
+        cursor = self._cursors[session_id] = _JournalCursor(
+            identity, events[0].originator_version - 1
+        )
+        cursor.add(lines)
+
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        session_id = str(originator_id)
+        try:
+            with self._files.open(self._layout.journal(session_id)) as fd:
+                records = self._scan(session_id, fd, gt or 0)
+        except MissingFileError:
+            self.forget(session_id)
+            return []
+        first = self._cursors[session_id].version - len(records) + 1
+        events = [
+            StoredEvent(originator_id, version, TOPIC, record)
+            for version, record in enumerate(records, first)
+        ]
+        return narrow(events, lte, desc, limit)
+
+    def raw_journal(self, session_id: str) -> bytes:
+        with suppress(MissingFileError), self._files.open(self._layout.journal(session_id)) as fd:
+            return self._files.read(fd)
+        return b""
+
+    def forget(self, session_id: str) -> None:
+        """Drop what is known about a journal."""
+        self._cursors.pop(session_id, None)
+
+    def _create(self, session_id: str, events: Sequence[StoredEvent]) -> None:
+        try:
+            self.replace(events)
+        except SyncFailedError:
+            # It has its name, but the caller is about to hear that there is no such session.
+            with suppress(StorageError):
+                self._files.remove(self._layout.journal(session_id))
+            raise
+
+    def _scan(self, session_id: str, fd: int, after: int | None) -> list[bytes]:
+        """Verify what follows a version, or else what is new, and give it."""
+        disk, cursor = self._files.disk, self._cursors.get(session_id) or _JournalCursor()
+        identity, size = disk.read(fd, journal_lines.CHECKSUM_LENGTH, 0), disk.size(fd)
+        if identity != cursor.identity or size < cursor.end:
+            cursor = _JournalCursor(identity, cursor.version)
+        wanted = (cursor.version if after is None else after) - cursor.replaced_versions
+        kept = max(0, min(wanted, len(cursor.ends) - 1))
+        base = cursor.ends[kept]
+        data = self._files.read(fd, base, size - base)
+        found = journal_lines.scan(data, base, self._layout.journal(session_id))
+        if found.damage:
+            self.forget(session_id)
+            raise found.damage
+        if found.end > cursor.end:
+            self._intents.settle(session_id)
+        cursor.ends[kept + 1 :] = array("Q", found.ends)
+        cursor.end = found.end
+        self._cursors[session_id] = cursor
+        return found.records[max(0, wanted - kept) :]

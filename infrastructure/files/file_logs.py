@@ -1,0 +1,203 @@
+"""The recorder of `.session-log` files. A log's own file is its session's lock."""
+
+import os
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, repeat
+from typing import Any
+from uuid import UUID
+
+from eventsourcing.persistence import IntegrityError, StoredEvent
+
+from kcode_session_history.application.ports import LogHeader, LogInfo, Logs
+from kcode_session_history.domain.errors import ConflictError, NotFoundError
+from kcode_session_history.infrastructure.codecs import frames
+from kcode_session_history.infrastructure.codecs.log_mapper import TOPIC
+from kcode_session_history.infrastructure.files.layout import Layout
+from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
+from kcode_session_history.infrastructure.files.scratch import Scratch
+from kcode_session_history.infrastructure.stored_events import LightEvent, check_follows, narrow
+
+
+@dataclass(slots=True)
+class _LogCursor:
+    """How far a log has been verified. `ends[n]` is the offset that follows event n."""
+
+    header: LogHeader
+    ends: "array[int]"
+    end: int
+    sealed: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.ends) - 1
+
+
+@dataclass(slots=True, eq=False)
+class _LazyEvents(Sequence[StoredEvent]):
+    """Wraps each payload as it is read, so that a replay leaves the collector less to do."""
+
+    session_id: UUID | str
+    first: int
+    payloads: list[bytes]
+
+    def __iter__(self) -> Iterator[StoredEvent]:
+        ids, topics = repeat(self.session_id), repeat(TOPIC)
+        return map(LightEvent, ids, count(self.first), topics, self.payloads)
+
+    def __getitem__(self, index: Any) -> Any:
+        picked = range(len(self))[index]
+        if isinstance(picked, range):
+            return [self[at] for at in picked]
+        return LightEvent(self.session_id, self.first + picked, TOPIC, self.payloads[picked])
+
+    def __len__(self) -> int:
+        return len(self.payloads)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+
+class FileLogs(Logs):
+    """Keeps no file open between calls, and reads only what it has not seen."""
+
+    def __init__(self, files: Files, layout: Layout, on_create: Callable[[str], None]) -> None:
+        self._files = files
+        self._layout = layout
+        self._on_create = on_create
+        self._cursors: dict[str, _LogCursor] = {}
+        self._durable: dict[str, int] = {}
+        """For each log that is open for writing, the offset up to which it is surely synced."""
+
+    def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
+        check_follows(events, 0)
+        files, directory = self._files, self._layout.sessions
+        path = self._layout.log(header.session_id)
+        # The file appears whole, so its events need no batch marks.
+        body = b"".join(frames.frame(frames.EVENT, event.state) for event in events)
+        with Scratch(files, directory) as scratch:
+            scratch.write([frames.encode_header(header) + body])
+            scratch.sync()
+            with files.locked(directory, os.O_RDONLY):
+                if files.exists(path):
+                    raise ConflictError(f"session {header.session_id} already exists")
+                scratch.rename(path)
+            self.forget(header.session_id)
+            self._on_create(header.session_id)
+            files.sync_directory(directory, on_behalf_of=path)
+            self._durable[header.session_id] = scratch.size
+
+    def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
+        if not stored_events:
+            return
+        session_id = str(stored_events[0].originator_id)
+        path = self._layout.log(session_id)
+        try:
+            with self._files.locked(path) as fd:
+                cursor, size = self._current(session_id, fd)
+                if cursor.sealed:
+                    raise ConflictError(f"session {session_id} is sealed")
+                check_follows(stored_events, cursor.length)
+                batch, ends = frames.encode_batch(stored_events, cursor.end)
+                self._files.append(fd, path, batch, cursor.end, size)
+                cursor.ends.extend(ends)
+                cursor.end = self._durable[session_id] = ends[-1]
+        except MissingFileError:
+            raise self._missing(session_id) from None
+
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        session_id, known = str(originator_id), gt or 0
+        try:
+            with self._files.locked(self._layout.log(session_id)) as fd:
+                cursor, payloads = self._scan(session_id, fd, known)
+                self._settle(session_id, fd, cursor.end)
+        except MissingFileError:
+            return []
+        return narrow(_LazyEvents(originator_id, known + 1, payloads), lte, desc, limit)
+
+    def info(self, session_id: str) -> LogInfo:
+        try:
+            with self._files.locked(self._layout.log(session_id)) as fd:
+                cursor, _ = self._current(session_id, fd)
+                self._settle(session_id, fd, cursor.end)
+                stamp = self._files.disk.stamp(fd)
+                return LogInfo(cursor.header, cursor.length, cursor.sealed, cursor.end, stamp)
+        except MissingFileError:
+            raise self._missing(session_id) from None
+
+    def seal(self, session_id: str, length: int) -> None:
+        path = self._layout.log(session_id)
+        try:
+            with self._files.locked(path) as fd:
+                cursor, size = self._current(session_id, fd)
+                if cursor.length != length:
+                    raise IntegrityError(f"the log of {session_id} has {cursor.length} events")
+                if not cursor.sealed:
+                    seal = frames.frame(frames.SEAL, b"")
+                    self._files.append(fd, path, seal, cursor.end, size)
+                    cursor.sealed, cursor.end = True, cursor.end + len(seal)
+                    self._durable[session_id] = cursor.end
+        except MissingFileError:
+            raise self._missing(session_id) from None
+
+    def reopen(self, session_id: str) -> None:
+        self._files.unsynced.discard(self._layout.log(session_id))
+        if not self._files.read_only:
+            self._durable.setdefault(session_id, 0)
+
+    def forget(self, session_id: str) -> None:
+        """Drop what is known about a log."""
+        self._cursors.pop(session_id, None)
+        self._durable.pop(session_id, None)
+
+    def _settle(self, session_id: str, fd: int, end: int) -> None:
+        """Sync what others wrote before a handle builds on it: they may have died too soon."""
+        durable = self._durable.get(session_id)
+        if durable is not None and durable != end:
+            files, path = self._files, self._layout.log(session_id)
+            files.sync(fd, path)
+            # A journal is only made once its log's name is durable.
+            if not durable and not files.exists(self._layout.journal(session_id)):
+                files.sync_directory(self._layout.sessions, on_behalf_of=path)
+            self._durable[session_id] = end
+
+    def _missing(self, session_id: str) -> NotFoundError:
+        self.forget(session_id)
+        return NotFoundError(f"session {session_id} has no log")
+
+    def _current(self, session_id: str, fd: int) -> tuple[_LogCursor, int]:
+        cursor, size = self._cursors.get(session_id), self._files.disk.size(fd)
+        if cursor is None or size != cursor.end:
+            cursor, _ = self._scan(session_id, fd, cursor.length if cursor else 0)
+        return cursor, size
+
+    def _scan(self, session_id: str, fd: int, known: int) -> tuple[_LogCursor, list[bytes]]:
+        """Verify what follows the first `known` events, and give it."""
+        path = self._layout.log(session_id)
+        # Taken out, so that damage leaves no cursor for a later write to trust.
+        cursor = self._cursors.pop(session_id, None)
+        if cursor and known and self._files.disk.size(fd) >= cursor.end:
+            kept = min(known, cursor.length)
+            base = cursor.ends[kept]
+            found = frames.scan(self._files.read(fd, base), 0, base, path)
+            del cursor.ends[kept + 1 :]
+        else:
+            data = self._files.read(fd)
+            header, start = frames.decode_header(data, path, session_id)
+            kept, cursor = 0, _LogCursor(header, array("Q", [start]), start)
+            found = frames.scan(data, start, 0, path)
+        if found.damage:
+            raise found.damage
+        cursor.ends.extend(found.ends)
+        cursor.end, cursor.sealed = found.end, found.sealed
+        self._cursors[session_id] = cursor
+        return cursor, found.payloads[known - kept :]

@@ -1,0 +1,243 @@
+"""A data directory as a store."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from threading import Lock, local
+
+from kcode_session_history.application.ports import Store
+from kcode_session_history.domain.chatend.events import allocates_object
+from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.checks import is_plain_id
+from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.records import CompletionReceipt
+from kcode_session_history.domain.control.state import Key
+from kcode_session_history.domain.errors import (
+    CorruptionError,
+    NotFoundError,
+    StorageError,
+    UnsupportedFormatError,
+)
+from kcode_session_history.infrastructure.codecs import journal_lines
+from kcode_session_history.infrastructure.codecs.journal_mapper import is_settled
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from kcode_session_history.infrastructure.files import scratch
+from kcode_session_history.infrastructure.files.announcements import Announcements, FileCatalog
+from kcode_session_history.infrastructure.files.disk import Disk
+from kcode_session_history.infrastructure.files.file_archive import FileArchive
+from kcode_session_history.infrastructure.files.file_journals import FileJournals
+from kcode_session_history.infrastructure.files.file_logs import FileLogs
+from kcode_session_history.infrastructure.files.file_objects import FileObjects
+from kcode_session_history.infrastructure.files.file_receipts import FileReceipts
+from kcode_session_history.infrastructure.files.intents import Intents
+from kcode_session_history.infrastructure.files.layout import JOURNAL, Layout, SessionFiles
+from kcode_session_history.infrastructure.files.operations import Files, MissingFileError, logger
+
+_CLAIMANT = ".claimant"
+
+
+class _NewLogs(local):
+    created: list[str] | None = None
+    """The sessions whose logs this thread has made since its outermost `transaction` began."""
+
+
+class _SessionLock:
+    """The lock of a session's log or, if it has none, of the directory in which logs appear."""
+
+    __slots__ = ("_files", "_held", "_layout", "_log")
+
+    def __init__(self, files: Files, layout: Layout, session_id: str) -> None:
+        self._files, self._layout, self._log = files, layout, layout.log(session_id)
+
+    def __enter__(self) -> None:
+        while not self._take(self._log):
+            self._take(self._layout.sessions, os.O_RDONLY)
+            with ExitStack() as stack:
+                stack.push(self)
+                if not self._files.exists(self._log):
+                    stack.pop_all()
+                    return
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._held.__exit__(kind, error, trace)
+
+    def _take(self, path: str, flags: int | None = None) -> bool:
+        self._held = self._files.locked(path, flags)
+        try:
+            self._held.__enter__()
+        except MissingFileError:
+            return False
+        return True
+
+
+class FileStore(Store):
+    """Sessions as files. A claimant is alive for as long as its own file is locked."""
+
+    logs: FileLogs
+    journals: FileJournals
+    objects: FileObjects
+    receipts: FileReceipts
+
+    def __init__(
+        self, layout: Layout, *, read_only: bool = False, disk: Disk | None = None
+    ) -> None:
+        self.read_only = read_only
+        self.layout = layout
+        self.files = files = Files(disk or Disk(), read_only=read_only)
+        self.feed = Announcements(files, layout)
+        self._intents = Intents(files, layout)
+        self._transaction = _NewLogs()
+        self.logs = FileLogs(files, layout, self._note_created)
+        self.journals = FileJournals(files, layout, self.feed, self._intents)
+        self.objects = FileObjects(files, layout)
+        self.receipts = FileReceipts(files, layout)
+        self.archive = FileArchive(files, layout)
+        self.catalog = FileCatalog(files, layout, self.feed, self._forget)
+        self._presence: scratch.Scratch | None = None
+        self._presence_lock = Lock()
+
+    @classmethod
+    def open(
+        cls, root: str | os.PathLike[str], *, read_only: bool = False, disk: Disk | None = None
+    ) -> "FileStore":
+        """Open a data directory. Unless it is read-only, make what is missing."""
+        layout = Layout(os.path.abspath(root))
+        store = cls(layout, read_only=read_only, disk=disk)
+        exists, directories = store.files.exists, (layout.sessions, layout.archive, layout.run)
+        if read_only:
+            if not (exists(layout.sessions) or exists(layout.receipts)):
+                raise NotFoundError(f"there is no session history at {layout.root}")
+        elif not all(map(exists, directories)):
+            # The run directory comes last, so that it shows the others to be durable.
+            for directory in directories:
+                store.files.make_directory(directory)
+        return store
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Writes are not atomic, but a session that fails before it has a journal is taken back."""
+        if self._transaction.created is not None:
+            yield
+            return
+        created: list[str] = []
+        self._transaction.created = created
+        try:
+            yield
+        except BaseException:
+            for session_id in created:
+                with suppress(StorageError):
+                    self._take_back(session_id)
+            raise
+        finally:
+            self._transaction.created = None
+
+    def lock(self, session_id: str) -> AbstractContextManager[object]:
+        return _SessionLock(self.files, self.layout, session_id)
+
+    def named_lock(self, name: str) -> AbstractContextManager[object]:
+        return self.files.locked(f"{self.layout.run}/{name}.lock", os.O_RDWR | os.O_CREAT)
+
+    def claimant(self) -> str:
+        with self._presence_lock:
+            self._presence = self._presence or scratch.Scratch(
+                self.files, self.layout.run, _CLAIMANT
+            )
+            return self._presence.name
+
+    def holder(self, claimant: str) -> Holder:
+        if self._presence and claimant == self._presence.name:
+            return Holder.US
+        path = f"{self.layout.run}/{claimant}{_CLAIMANT}"
+        alive = is_plain_id(claimant) and scratch.in_use(self.files, path)
+        return Holder.ANOTHER if alive else Holder.DEAD
+
+    def commit(self, receipt: CompletionReceipt, objects: Collection[EventId]) -> CompletionReceipt:
+        session_id = receipt.session_id
+        if session_id is None:
+            return self.receipts.append(receipt)
+        self.feed.announce(session_id)
+        listed = self.receipts.append(receipt)
+        if listed.session_id == session_id:
+            try:
+                self._delete(session_id, [self.layout.object(session_id, it) for it in objects])
+            except StorageError as error:
+                logger.warning("the next start-up will delete session %s: %s", session_id, error)
+        return listed
+
+    def session_ids(self) -> Collection[str]:
+        found = self.layout.group(self.files.names(self.layout.sessions))
+        return [name for name, its in found.items() if its.has_log or its.has_journal]
+
+    def recover(self) -> None:
+        files, layout = self.files, self.layout
+        running = files.names(layout.run)
+        scratch.sweep(files, layout.run, running, _CLAIMANT)
+        scratch.sweep(files, layout.run, running)
+        for session_id in self._intents.marked(running):
+            with self.lock(session_id):
+                self._intents.settle(session_id)
+        names = files.names(layout.sessions)
+        scratch.sweep(files, layout.sessions, names)
+        completed = self.receipts.current()
+        for session_id, found in layout.group(names).items():
+            if completed.find(Key("session", session_id)):
+                with self.lock(session_id):
+                    self._delete(session_id, [*found.objects.values(), *found.temporary])
+            elif found.objects or found.temporary:
+                self.remove_strays(session_id, found)
+
+    def needs_recovery(self) -> Collection[str]:
+        names = self.files.names(self.layout.sessions)
+        ids = (name.removesuffix(JOURNAL) for name in names if name.endswith(JOURNAL))
+        return sorted(it for it in ids if self._needs_recovery(it) and is_plain_id(it))
+
+    def remove_strays(self, session_id: str, found: SessionFiles) -> None:
+        """Remove the object files that no event refers to. A damaged or lost log keeps all."""
+        decode = LogMapper().to_domain_event
+        exists, layout = self.files.exists, self.layout
+        with suppress(CorruptionError, UnsupportedFormatError), self.lock(session_id):
+            if exists(layout.journal(session_id)) and not exists(layout.log(session_id)):
+                return
+            events = self.logs.select_events(session_id)
+            strays = [
+                path
+                for event_id, path in found.objects.items()
+                if event_id > len(events) or not allocates_object(decode(events[event_id - 1]).kind)
+            ]
+            for path in (*strays, *found.temporary):
+                logger.warning("%s: removing an object that no event refers to", path)
+                self.files.remove(path)
+
+    def close(self) -> None:
+        with self._presence_lock:
+            if self._presence:
+                self._presence.close()
+                self._presence = None
+
+    def _needs_recovery(self, session_id: str) -> bool:
+        # Without the lock: what a live writer is doing now is not for a start-up to tidy.
+        found = journal_lines.scan(self.journals.raw_journal(session_id), 0, "")
+        return found.damage is not None or not is_settled(found.records)
+
+    def _note_created(self, session_id: str) -> None:
+        if self._transaction.created is not None:
+            self._transaction.created.append(session_id)
+
+    def _take_back(self, session_id: str) -> None:
+        with self.lock(session_id):
+            found = self.layout.group(self.files.names(self.layout.sessions)).get(session_id)
+            if found and not found.has_journal:
+                # Or a crash could bring a journal that was just removed back, without its log.
+                self.files.sync_directory(self.layout.sessions)
+                self._delete(session_id, list(found.objects.values()))
+
+    def _delete(self, session_id: str, objects: list[str]) -> None:
+        # The log goes last, because it is the lock. Nothing is synced: the receipt alone says that
+        # a session is complete, and start-up deletes again whatever a power cut brings back.
+        for path in (*objects, self.layout.journal(session_id), self.layout.log(session_id)):
+            self.files.remove(path)
+        self._forget(session_id)
+
+    def _forget(self, session_id: str) -> None:
+        self.logs.forget(session_id)
+        self.journals.forget(session_id)

@@ -1,0 +1,73 @@
+"""A store that keeps everything in this process."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from copy import copy
+from threading import Lock, RLock
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+from kcode_session_history.application.ports import Store
+from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.records import CompletionReceipt
+from kcode_session_history.infrastructure.memory.memory_blobs import MemoryArchive, MemoryObjects
+from kcode_session_history.infrastructure.memory.memory_indexes import MemoryCatalog, MemoryReceipts
+from kcode_session_history.infrastructure.memory.memory_recorders import MemoryJournals, MemoryLogs
+
+
+class MemoryStore(Store):
+    """The rules of the other stores, with nothing kept after the process."""
+
+    logs: MemoryLogs
+    journals: MemoryJournals
+    objects: MemoryObjects
+
+    def __init__(self) -> None:
+        self.read_only = False
+        self.logs = MemoryLogs(self.lock)
+        self.journals = MemoryJournals()
+        self.objects = MemoryObjects()
+        self.receipts = MemoryReceipts()
+        self.archive = MemoryArchive()
+        self.catalog = MemoryCatalog()
+        self._locks: WeakValueDictionary[str, RLock] = WeakValueDictionary()
+        self._locks_lock = Lock()
+        self._alive: set[str] = set()
+        self._name = uuid4().hex
+
+    def connect(self, *, read_only: bool = False) -> "MemoryStore":
+        """Open the same data again, as another process would."""
+        other = copy(self)
+        other.read_only, other._name = read_only, uuid4().hex
+        return other
+
+    def lock(self, session_id: str) -> AbstractContextManager[object]:
+        with self._locks_lock:
+            return self._locks.setdefault(session_id, RLock())
+
+    def named_lock(self, name: str) -> AbstractContextManager[object]:
+        return self.lock(f"/{name}")
+
+    def claimant(self) -> str:
+        self._alive.add(self._name)
+        return self._name
+
+    def holder(self, claimant: str) -> Holder:
+        if claimant not in self._alive:
+            return Holder.DEAD
+        return Holder.US if claimant == self._name else Holder.ANOTHER
+
+    def commit(self, receipt: CompletionReceipt, objects: Collection[EventId]) -> CompletionReceipt:
+        listed = self.receipts.append(receipt)
+        if (session_id := receipt.session_id) and listed.session_id == session_id:
+            self.objects.delete(session_id, objects)
+            self.journals.delete(session_id)
+            self.logs.delete(session_id)
+        return listed
+
+    def session_ids(self) -> Collection[str]:
+        return self.logs.session_ids() | self.journals.session_ids()
+
+    def close(self) -> None:
+        self._alive.discard(self._name)

@@ -1,0 +1,247 @@
+"""The catalog and the receipts. Each query reads an index of its own."""
+
+from collections.abc import Collection, Iterable
+from hashlib import sha256
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from kcode_session_history.application.ports import Listing, Position
+from kcode_session_history.domain.checks import describe, require_record_size
+from kcode_session_history.domain.control.receipts import keys_of
+from kcode_session_history.domain.control.records import (
+    CompletionReceipt,
+    Phase,
+    Record,
+    SessionCommand,
+    SessionRecord,
+    StopRequest,
+)
+from kcode_session_history.domain.control.state import Control, Key
+from kcode_session_history.domain.errors import CorruptionError
+from kcode_session_history.domain.times import instant
+from kcode_session_history.infrastructure.postgres.database import Database
+from kcode_session_history.infrastructure.postgres.presence import Claims
+
+R = TypeVar("R", bound=Record)
+
+COMPACTIONS_PER_START = 16
+"""Keeps a start-up short, however many sessions there are."""
+
+_START = Position(-(2**63), "")
+
+_PUT = """
+    WITH keys AS (
+        INSERT INTO {schema}.catalog_keys SELECT unnest($9::bytea[]), $1 ON CONFLICT DO NOTHING
+    )
+    INSERT INTO {schema}.catalog VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+    ON CONFLICT (session_id) DO UPDATE
+    SET (phase, age, due, compactable, record, command_head, stop_head)
+        = ($2, $3, $4, $5, $6, $7, $8)
+"""
+_DROP = """
+    WITH keys AS (DELETE FROM {schema}.catalog_keys WHERE session_id = $1)
+    DELETE FROM {schema}.catalog WHERE session_id = $1
+"""
+# The subquery spares an idle poll the walk through sessions that are waiting to be retried.
+_FIRST_DUE = """
+    SELECT record FROM {schema}.catalog
+    WHERE due <= $1
+        AND (SELECT due FROM {schema}.catalog WHERE due IS NOT NULL ORDER BY due LIMIT 1) <= $1
+    ORDER BY -age, session_id LIMIT 1
+"""
+# A page of each phase, merged. Given an index over all phases, the planner can take it for one.
+_PAGE = """
+    SELECT record FROM unnest($4::text[]) AS wanted, LATERAL (
+        SELECT age, session_id, record FROM {schema}.catalog
+        WHERE phase = wanted AND (age, session_id) > ($1, $2)
+        ORDER BY age, session_id LIMIT $3
+    ) AS page
+    ORDER BY age, session_id LIMIT $3
+"""
+_ADD_RECEIPT = """
+    WITH added AS (
+        INSERT INTO {schema}.receipts (age, archive_id, receipt) VALUES ($1, $2, $3)
+        RETURNING number
+    )
+    INSERT INTO {schema}.receipt_keys SELECT unnest($4::bytea[]), number FROM added
+    ON CONFLICT DO NOTHING
+"""
+_FIND_RECEIPT = """
+    SELECT receipt FROM {schema}.receipts
+    WHERE number = (SELECT number FROM {schema}.receipt_keys WHERE key = $1)
+"""
+_RECEIPTS_WITH_KEYS = """
+    SELECT number, receipt, keys FROM {schema}.receipts FULL JOIN (
+        SELECT number, array_agg(key) AS keys FROM {schema}.receipt_keys GROUP BY number
+    ) AS listed USING (number)
+    ORDER BY number
+"""
+_PAGE_OF_RECEIPTS = """
+    SELECT receipt FROM {schema}.receipts
+    WHERE (age, substr(archive_id, 1, 255)) >= ($1, substr($2::bytea, 1, 255))
+        AND (age, archive_id) > ($1, $2)
+    ORDER BY age, substr(archive_id, 1, 255), archive_id LIMIT $3
+"""
+
+
+class PostgresCatalog:
+    """The catalog. It is written in the journal's transaction, so it is never out of date."""
+
+    def __init__(self, database: Database, claims: Claims) -> None:
+        self._database = database
+        self._claims = claims
+
+    def outdated(self) -> Collection[str]:
+        return ()
+
+    def put(self, listing: Listing, new_keys: Iterable[Key]) -> None:
+        record = listing.record
+        pending = record.phase is Phase.INGRESS_PENDING
+        self._database.run(
+            _PUT,
+            record.id,
+            record.phase.value,
+            Position.of(record.updated_at, record.id).age,
+            instant(record.ingress_next_attempt_at) if pending else None,
+            listing.compactable,
+            *(it and _encode(it) for it in (record, listing.command_head, listing.stop_head)),
+            [_hashed(key) for key in new_keys],
+        )
+        self._claims.follow(listing)
+
+    def drop(self, session_id: str) -> None:
+        with self._database.atomic() as transaction:
+            self._database.run(_DROP, session_id)
+            transaction.on_commit.append(lambda: self._claims.forget(session_id))
+
+    def get(self, session_id: str) -> Listing | None:
+        """Give what was last put."""
+        for record, command, stop, compactable in self._database.rows(
+            "SELECT record, command_head, stop_head, compactable FROM {schema}.catalog"
+            " WHERE session_id = $1",
+            session_id,
+        ):
+            heads = (
+                command and _decode(SessionCommand, command),
+                stop and _decode(StopRequest, stop),
+            )
+            return Listing(_decode(SessionRecord, record), *heads, compactable)
+        return None
+
+    def check(self, control: Control) -> None:
+        """Raise `CorruptionError` unless a locked session is listed as its journal has it."""
+        session_id, table = control.session_id, f"{self._database.schema}.catalog"
+        listed = self.get(session_id)
+        if listed is None and control.exists:
+            raise CorruptionError(f"session {session_id} is not listed", table)
+        if listed and not (control.exists and _shown(listed) == _shown(Listing.of(control))):
+            problem = f"session {session_id} is listed otherwise than its journal has it"
+            raise CorruptionError(f"{problem}: one of the two has lost a write", table)
+        query = "SELECT count(*) FROM {schema}.catalog_keys WHERE key = ANY ($1::bytea[])"
+        keys = [*{*map(_hashed, control.new_keys)}]
+        if listed and (lost := len(keys) - self._database.value(query, keys)):
+            raise CorruptionError(f"{lost} ID(s) no longer lead to {session_id}", f"{table}_keys")
+
+    def find(self, key: Key) -> str | None:
+        query = "SELECT session_id FROM {schema}.catalog_keys WHERE key = $1"
+        session_id: str | None = self._database.value(query, _hashed(key))
+        return session_id
+
+    def command_heads(self) -> list[SessionCommand]:
+        query = "SELECT command_head FROM {schema}.catalog WHERE command_head IS NOT NULL"
+        return _select(self._database, SessionCommand, query)
+
+    def stop_heads(self) -> list[StopRequest]:
+        query = "SELECT stop_head FROM {schema}.catalog WHERE stop_head IS NOT NULL"
+        return _select(self._database, StopRequest, query)
+
+    def first_due(self, now: int) -> SessionRecord | None:
+        return next(iter(_select(self._database, SessionRecord, _FIRST_DUE, now)), None)
+
+    def page(
+        self, phase: Phase | None, after: Position | None, limit: int | None
+    ) -> list[SessionRecord]:
+        age, listed_id = after or _START
+        # A cursor can be an archive's ID. Cut at a NUL, it still sorts the same among sessions.
+        start = age, listed_id.partition("\0")[0]
+        phases = [it.value for it in ([phase] if phase else Phase)]
+        return _select(self._database, SessionRecord, _PAGE, *start, limit, phases)
+
+    def compactable(self) -> list[str]:
+        query = "SELECT session_id FROM {schema}.catalog WHERE compactable ORDER BY age LIMIT $1"
+        return [session_id for (session_id,) in self._database.rows(query, COMPACTIONS_PER_START)]
+
+
+class PostgresReceipts:
+    """The receipts."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def append(self, receipt: CompletionReceipt) -> CompletionReceipt:
+        keys, archive_id, encoded = keys_of(receipt), receipt.session_object_id, _encode(receipt)
+        require_record_size(len(encoded), "the receipt")
+        # The lock lasts until the commit, so the receipts' numbers are in commit order.
+        with self._database.atomic(self._database.lock_key("named", "receipts")):
+            if listed := self.find(Key("archive", archive_id)):
+                return listed
+            age, hashes = Position.of(receipt.committed_at, archive_id).age, [*map(_hashed, keys)]
+            self._database.run(_ADD_RECEIPT, age, archive_id.encode(), encoded, hashes)
+        return receipt
+
+    def find(self, key: Key) -> CompletionReceipt | None:
+        found = _select(self._database, CompletionReceipt, _FIND_RECEIPT, _hashed(key))
+        return next(iter(found), None)
+
+    def all(self) -> list[CompletionReceipt]:
+        query = "SELECT receipt FROM {schema}.receipts ORDER BY number"
+        return _select(self._database, CompletionReceipt, query)
+
+    def page(self, after: Position | None, limit: int | None) -> list[CompletionReceipt]:
+        age, listed_id = after or _START
+        page = age, listed_id.encode(), limit
+        return _select(self._database, CompletionReceipt, _PAGE_OF_RECEIPTS, *page)
+
+    def check(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
+        """Give the receipts that can be read, and where they and their keys disagree."""
+        receipts, problems, seen = [], [], set[bytes]()
+        for number, stored, listed_keys in self._database.rows(_RECEIPTS_WITH_KEYS):
+            try:
+                if stored is None:
+                    raise CorruptionError("it is missing")
+                receipts.append(receipt := _decode(CompletionReceipt, stored))
+                keys = {*map(_hashed, keys_of(receipt))}
+                # A key that two receipts have leads to the first.
+                if not keys - seen <= {*(listed_keys or ())} <= keys:
+                    raise CorruptionError("its IDs differ from those in receipt_keys")
+            except CorruptionError as error:
+                table = f"{self._database.schema}.receipts"
+                problems.append(CorruptionError(f"receipt {number}: {error.problem}", table))
+            seen.update(listed_keys or ())
+        return receipts, problems
+
+
+def _shown(listing: Listing) -> list[object]:
+    records = listing.record, listing.command_head, listing.stop_head
+    return [it and it.to_dict() for it in records]
+
+
+def _hashed(key: Key) -> bytes:
+    """Fit a key of any length into an index."""
+    return sha256(f"{key.kind}:{key.value}".encode(errors="surrogatepass")).digest()
+
+
+def _encode(record: Record) -> bytes:
+    return record.model_dump_json().encode()
+
+
+def _decode(kind: type[R], stored: bytes) -> R:
+    try:
+        return kind.model_validate_json(stored)
+    except ValidationError as error:
+        raise CorruptionError(f"a stored {kind.__name__} is bad: {describe(error)}") from None
+
+
+def _select(database: Database, kind: type[R], query: str, *parameters: object) -> list[R]:
+    return [_decode(kind, stored) for (stored,) in database.rows(query, *parameters)]

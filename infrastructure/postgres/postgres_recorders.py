@@ -1,0 +1,225 @@
+"""Logs and journals on `eventsourcing`'s PostgreSQL recorder, which does their reading."""
+
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from typing import Any
+from uuid import UUID
+
+from eventsourcing.persistence import IntegrityError, StoredEvent
+from eventsourcing.postgres import PostgresAggregateRecorder
+from psycopg.sql import SQL, Identifier
+
+from kcode_session_history.application.ports import Journals, LogHeader, LogInfo, Logs
+from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
+from kcode_session_history.infrastructure.postgres.database import Database
+from kcode_session_history.infrastructure.postgres.presence import Claims
+from kcode_session_history.infrastructure.postgres.schema import stored_text
+from kcode_session_history.infrastructure.stored_events import check_follows
+
+# The stock reader passes on no other column, so a wrong checksum shows as a missing topic.
+_SELECT = SQL("""
+    SELECT originator_id, originator_version, state,
+        CASE WHEN sha256(state) = checksum THEN topic END AS topic
+    FROM {} WHERE originator_id = %s
+""")
+
+# Waits for the session's lock ($3), and only then checks our claim ($4), the position and the seal.
+_MAY_WRITE = """
+    session_id = $1 AND length = $2::bigint AND (SELECT CASE
+        WHEN pg_advisory_xact_lock($3::bigint) IS NULL THEN false
+        ELSE pg_try_advisory_xact_lock_shared($4::bigint) IS NOT true END)
+"""
+_SEAL = f"UPDATE {{schema}}.logs SET sealed = true WHERE {_MAY_WRITE}"
+_APPEND_ONE = f"""
+    WITH log AS (
+        UPDATE {{schema}}.logs SET length = length + 1, size = size + octet_length($6::bytea)
+        WHERE NOT sealed AND {_MAY_WRITE} RETURNING length
+    )
+    INSERT INTO {{schema}}.log_events SELECT $1, length, $5, $6, $7 FROM log
+"""
+_APPEND_MANY = f"""
+    WITH log AS (
+        UPDATE {{schema}}.logs SET length = length + cardinality($6::bytea[]), size = size + $8
+        WHERE NOT sealed AND {_MAY_WRITE} RETURNING length
+    )
+    INSERT INTO {{schema}}.log_events
+    SELECT $1, $2 + n, topic, state, checksum FROM log,
+        unnest($5::text[], $6, $7::bytea[]) WITH ORDINALITY AS batch(topic, state, checksum, n)
+"""
+_INFO = """
+    SELECT created_at, length, sealed, size,
+        (SELECT max(originator_version) FROM {schema}.log_events WHERE originator_id = $1)
+    FROM {schema}.logs WHERE session_id = $1
+"""
+_APPEND_RECORDS = """
+    INSERT INTO {schema}.control_events
+    SELECT $1, $2::bigint + n, topic, state, checksum
+    FROM unnest($3::text[], $4::bytea[], $5::bytea[])
+        WITH ORDINALITY AS batch(topic, state, checksum, n)
+    WHERE $2 = (
+        SELECT coalesce(max(originator_version), 0) FROM {schema}.control_events
+        WHERE originator_id = $1
+    )
+"""
+
+
+class _CheckedRecorder(PostgresAggregateRecorder):
+    """Adds a checksum to each event, and finds the events that are missing."""
+
+    datastore: Database
+
+    def __init__(self, database: Database, table: str) -> None:
+        super().__init__(database, events_table_name=table)
+        self.select_events_statement = _SELECT.format(Identifier(database.schema, table))
+
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        events: Sequence[StoredEvent] = super().select_events(
+            str(originator_id), gt=gt, lte=lte, desc=desc, limit=limit
+        )
+        ascending = events[::-1] if desc else events
+        first = ascending[0].originator_version if events else 0
+        for version, event in enumerate(ascending, first):
+            if event.originator_version != version or event.topic is None:
+                raise self._damage(originator_id, version)
+        return events
+
+    def _damage(self, session_id: UUID | str, version: int) -> CorruptionError:
+        return CorruptionError(
+            f"row {version} of session {session_id} is missing, or its checksum is wrong",
+            f"{self.datastore.schema}.{self.events_table_name}",
+        )
+
+
+class PostgresJournals(_CheckedRecorder, Journals):
+    """The control journals."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database, "control_events")
+
+    def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
+        if not stored_events:
+            return
+        session_id, version = _start_of(stored_events)
+        if not self.datastore.run(_APPEND_RECORDS, session_id, version, *_columns(stored_events)):
+            raise IntegrityError(f"the journal of {session_id} is not at version {version}")
+
+    def replace(self, events: Sequence[StoredEvent]) -> None:
+        with self.datastore.atomic():
+            self.insert_events(events)
+            self.datastore.run(
+                "DELETE FROM {schema}.control_events"
+                " WHERE originator_id = $1 AND originator_version <= $2",
+                *_start_of(events),
+            )
+
+
+class PostgresLogs(_CheckedRecorder, Logs):
+    """The session logs. An append is one statement, so outside a transaction it commits itself."""
+
+    def __init__(self, database: Database, claims: Claims, unfence: Callable[[str], None]) -> None:
+        super().__init__(database, "log_events")
+        self._claims = claims
+        self._unfence = unfence
+
+    def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
+        check_follows(events, 0)
+        database, session_id = self.datastore, header.session_id
+        with database.atomic(database.lock_key("session", session_id)):
+            if not database.run(
+                "INSERT INTO {schema}.logs VALUES ($1, $2) ON CONFLICT DO NOTHING",
+                session_id,
+                header.created_at.encode(),
+            ):
+                raise ConflictError(f"session {session_id} already exists")
+            self.insert_events(events)
+
+    def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
+        if not stored_events:
+            return
+        session_id, length = _start_of(stored_events)
+        if len(stored_events) == 1:
+            # Arrays would add a third to the time of the commonest write.
+            topic, state = stored_events[0].topic, stored_events[0].state
+            self._write(_APPEND_ONE, session_id, length, topic, state, sha256(state).digest())
+        else:
+            size = sum(len(event.state) for event in stored_events)
+            self._write(_APPEND_MANY, session_id, length, *_columns(stored_events), size)
+
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        if desc or limit is not None:
+            return super().select_events(originator_id, gt=gt, lte=lte, desc=desc, limit=limit)
+        # The log's length shows rows that are missing at either end.
+        session_id, known = str(originator_id), gt or 0
+        try:
+            length = self.info(session_id).length
+            last = length if lte is None else min(lte, length)
+            events = super().select_events(session_id, gt=known, lte=last) if last > known else []
+            if len(events) < last - known:
+                self.info(session_id)
+                starts_right = events and events[0].originator_version == known + 1
+                raise self._damage(session_id, known + 1 + (len(events) if starts_right else 0))
+        except NotFoundError:
+            return []
+        return events
+
+    def info(self, session_id: str) -> LogInfo:
+        for created_at, length, sealed, size, last in self.datastore.rows(_INFO, session_id):
+            if last is not None and last > length:
+                raise CorruptionError(
+                    f"session {session_id} has {last} events, but its length is given as {length}",
+                    f"{self.datastore.schema}.logs",
+                )
+            header = LogHeader(session_id, stored_text(created_at, f"the header of {session_id}"))
+            return LogInfo(header, length, sealed, size)
+        raise NotFoundError(f"session {session_id} has no log")
+
+    def seal(self, session_id: str, length: int) -> None:
+        self._write(_SEAL, session_id, length)
+
+    def reopen(self, session_id: str) -> None:
+        self._unfence(session_id)
+
+    def unfence(self, session_id: str) -> None:
+        self._unfence(session_id)
+
+    def _write(self, statement: str, session_id: str, length: int, *values: object) -> None:
+        lock, claim = self.datastore.lock_key("session", session_id), self._claims.on(session_id)
+        self.datastore.hold(lock)
+        if self.datastore.run(statement, session_id, length, lock, claim and claim.lock, *values):
+            return
+        info = self.info(session_id)
+        if claim and not self._claims.is_alive(claim.lock):
+            raise ConflictError(
+                f"cannot write to session {session_id}: the claim was lost; claim it again first"
+            )
+        if info.sealed and statement is not _SEAL:
+            raise ConflictError(f"session {session_id} is sealed")
+        raise IntegrityError(f"the log of {session_id} has {info.length} events")
+
+
+def _start_of(events: Sequence[StoredEvent]) -> tuple[str, int]:
+    """Give the stream of a batch, and the version that the batch follows."""
+    version = events[0].originator_version - 1
+    check_follows(events, version)
+    return str(events[0].originator_id), version
+
+
+def _columns(events: Sequence[StoredEvent]) -> tuple[list[str], list[bytes], list[bytes]]:
+    states = [event.state for event in events]
+    return [event.topic for event in events], states, [sha256(it).digest() for it in states]

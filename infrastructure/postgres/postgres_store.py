@@ -1,0 +1,110 @@
+"""A PostgreSQL schema as a store."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+
+from kcode_session_history.application.ports import Store
+from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.records import CompletionReceipt
+from kcode_session_history.domain.control.state import Control
+from kcode_session_history.domain.errors import CorruptionError
+from kcode_session_history.infrastructure.postgres import schema
+from kcode_session_history.infrastructure.postgres.database import Database
+from kcode_session_history.infrastructure.postgres.location import Location
+from kcode_session_history.infrastructure.postgres.postgres_blobs import (
+    PostgresArchive,
+    PostgresObjects,
+)
+from kcode_session_history.infrastructure.postgres.postgres_indexes import (
+    PostgresCatalog,
+    PostgresReceipts,
+)
+from kcode_session_history.infrastructure.postgres.postgres_recorders import (
+    PostgresJournals,
+    PostgresLogs,
+)
+from kcode_session_history.infrastructure.postgres.presence import Claims
+
+_DELETE_SESSION = """
+    WITH objects AS (DELETE FROM {schema}.objects WHERE session_id = $1 RETURNING blob),
+        chunks AS (DELETE FROM {schema}.chunks WHERE blob = ANY (ARRAY(SELECT blob FROM objects))),
+        journal AS (DELETE FROM {schema}.control_events WHERE originator_id = $1),
+        events AS (DELETE FROM {schema}.log_events WHERE originator_id = $1)
+    DELETE FROM {schema}.logs WHERE session_id = $1
+"""
+_SESSION_IDS = """
+    SELECT session_id FROM {schema}.logs UNION SELECT session_id FROM {schema}.catalog
+    UNION SELECT originator_id FROM {schema}.control_events
+"""
+
+
+class PostgresStore(Store):
+    """Sessions as rows. A lock is an advisory lock that ends with the thread's transaction."""
+
+    keeps_catalog = True
+    catalog: PostgresCatalog
+    receipts: PostgresReceipts
+
+    def __init__(self, url: str, *, read_only: bool = False) -> None:
+        """Open a store. Unless it is read-only, make its tables if they are missing."""
+        self.read_only = read_only
+        self.database = database = Database(Location.parse(url), read_only=read_only)
+        self._claims = Claims(database)
+        self.logs = PostgresLogs(database, self._claims, self._unfence)
+        self.journals = PostgresJournals(database)
+        self.objects = PostgresObjects(database)
+        self.receipts = PostgresReceipts(database)
+        self.archive = PostgresArchive(database)
+        self.catalog = PostgresCatalog(database, self._claims)
+        try:
+            schema.prepare(database, create=not read_only)
+        except BaseException:
+            self.close()
+            raise
+
+    def transaction(self) -> AbstractContextManager[object]:
+        return self.database.atomic()
+
+    def on_rollback(self, undo: Callable[[], object]) -> None:
+        if transaction := self.database.current:
+            transaction.on_rollback.append(undo)
+
+    def lock(self, session_id: str) -> AbstractContextManager[object]:
+        return self.database.atomic(self.database.lock_key("session", session_id))
+
+    def named_lock(self, name: str) -> AbstractContextManager[object]:
+        return self.database.atomic(self.database.lock_key("named", name))
+
+    def claimant(self) -> str:
+        return self._claims.claimant()
+
+    def holder(self, claimant: str) -> Holder:
+        return self._claims.holder(claimant)
+
+    def commit(self, receipt: CompletionReceipt, objects: Collection[EventId]) -> CompletionReceipt:
+        with self.transaction():
+            listed = self.receipts.append(receipt)
+            if receipt.session_id and listed.session_id == receipt.session_id:
+                self.database.run(_DELETE_SESSION, receipt.session_id)
+        return listed
+
+    def session_ids(self) -> Collection[str]:
+        return [session_id for (session_id,) in self.database.rows(_SESSION_IDS)]
+
+    def check_catalog(self, control: Control) -> None:
+        self.catalog.check(control)
+
+    def check_receipts(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
+        return self.receipts.check()
+
+    def close(self) -> None:
+        self.database.close()
+        self._claims.close()
+
+    def _unfence(self, session_id: str) -> None:
+        if self._claims.on(session_id):
+            with self.lock(session_id):
+                claim, listing = self._claims.on(session_id), self.catalog.get(session_id)
+                if claim and (listing is None or claim.is_done(listing)):
+                    self._claims.forget(session_id)

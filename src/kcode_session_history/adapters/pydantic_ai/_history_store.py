@@ -1,0 +1,168 @@
+"""`HistoryStore`, the storage primitives of Pydantic AI's `ConversationStore`."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import TypeVar
+
+from pydantic_ai.conversation_store import (
+    ConversationConflict,
+    ConversationDetails,
+    ConversationEntry,
+    ConversationRecord,
+    ConversationStore,
+)
+
+from kcode_session_history.adapters._conversations import Conversations
+from kcode_session_history.adapters.pydantic_ai import _entry_index
+from kcode_session_history.adapters.pydantic_ai._entry_index import FRAMEWORK, Entry, Log
+from kcode_session_history.aio import AsyncSessionHistory
+from kcode_session_history.aio._threads import in_thread
+from kcode_session_history.application.session import Session, commit
+from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
+from kcode_session_history.wiring import SessionHistory
+
+T = TypeVar("T")
+
+# An entry's ID does not tell its conversation, but the base class has always just read that.
+_last_read: ContextVar[str | None] = ContextVar("last_read", default=None)
+
+
+class HistoryStore(ConversationStore):
+    """Keeps each conversation in a session. Any string is a conversation ID.
+
+    Making one does no I/O, and any number of them, in any processes, may share a history. A save
+    is one synced batch. Deleting a conversation erases nothing on disk.
+    """
+
+    def __init__(
+        self,
+        history: SessionHistory | AsyncSessionHistory,
+        *,
+        effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
+    ) -> None:
+        self._conversations = Conversations(history, FRAMEWORK, effective_context_tokens)
+
+    async def history_id(self, conversation_id: str) -> str | None:
+        """Give a conversation's ID in the history, or `None` before its first write."""
+        return await in_thread(self._conversations.session_id, conversation_id)
+
+    async def read_record(self, conversation_id: str) -> ConversationRecord | None:
+        """Get a conversation's record, or `None`."""
+        _last_read.set(conversation_id)
+        return await in_thread(self._conversations.use, conversation_id, _entry_index.read_record)
+
+    async def read_records(
+        self, *, scope: str | None = None, limit: int | None = None
+    ) -> Sequence[ConversationRecord]:
+        """List records, the most recently saved first. It reads every conversation."""
+
+        def read() -> list[ConversationRecord]:
+            records = filter(None, self._conversations.use_each(_entry_index.read_record))
+            chosen = (record for record in records if scope in (None, record.scope))
+            return sorted(chosen, key=lambda record: record.updated_at, reverse=True)[:limit]
+
+        return await in_thread(read)
+
+    async def read_entry(self, entry_id: str) -> ConversationEntry:
+        """Get an entry, or raise `LookupError`."""
+        return (await self.read_history(entry_id, limit=1))[0]
+
+    async def read_history(
+        self, head_id: str | None, *, limit: int | None = None
+    ) -> list[ConversationEntry]:
+        """List the entries up to one, or only the last `limit`. Raise `LookupError` if unknown."""
+        if head_id is None or limit == 0:
+            return []
+        likely = _last_read.get()
+        return await in_thread(
+            lambda: _entry_index.put_together(self._find(likely, head_id, limit))
+        )
+
+    async def write_record(
+        self,
+        record: ConversationRecord,
+        *,
+        new_entries: Sequence[ConversationEntry] = (),
+        expected_revision: str | None,
+    ) -> None:
+        """Store a record with its new entries, if the stored one has the expected revision."""
+
+        def write() -> None:
+            new = _entry_index.taken_apart(new_entries)
+            if expected_revision is None and record.forked_from is not None and record.forked_at:
+                new = self._find(record.forked_from, record.forked_at, None) + new
+
+            def decide(draft: Draft, log: Log, old: ConversationRecord | None) -> None:
+                log.move_to(draft, log.history(record.head_id, new=new))
+                kept = old or record
+                _entry_index.note_record(
+                    draft, replace(record, title=kept.title, metadata=kept.metadata)
+                )
+
+            self._change(record.conversation_id, expected_revision, decide)
+
+        try:
+            await in_thread(write)
+        except _entry_index.UnknownEntryError:
+            raise ConversationConflict(record.conversation_id) from None
+
+    async def write_details(
+        self,
+        conversation_id: str,
+        details: ConversationDetails,
+        *,
+        expected_revision: str,
+        expected: ConversationDetails | None = None,
+    ) -> ConversationRecord:
+        """Replace a record's title or metadata, and keep its revision."""
+
+        def decide(draft: Draft, log: Log, old: ConversationRecord | None) -> ConversationRecord:
+            if old is None or any(getattr(old, key) != it for key, it in (expected or {}).items()):
+                raise ConversationConflict(conversation_id)
+            _entry_index.note_record(draft, record := replace(old, **details))
+            return record
+
+        return await in_thread(self._change, conversation_id, expected_revision, decide)
+
+    async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
+        """End a conversation, so that it no longer loads or lists. The log keeps its messages."""
+
+        def decide(draft: Draft, log: Log, old: ConversationRecord | None) -> None:
+            log.move_to(draft, [])
+            _entry_index.note_record(draft, None)
+
+        await in_thread(self._change, conversation_id, expected_revision, decide)
+
+    def _change(
+        self,
+        conversation_id: str,
+        revision: str | None,
+        decide: Callable[[Draft, Log, ConversationRecord | None], T],
+    ) -> T:
+        """Commit one batch, if the record has a revision."""
+
+        def act(session: Session) -> tuple[T] | None:
+            old, log = _entry_index.read_record(session), Log.of(session)
+            # A refusal is committed too: like any decision, it stands only on the latest state.
+            matches = (old and old.revision) == revision
+            return commit(session, lambda draft: (decide(draft, log, old),) if matches else None)
+
+        use = self._conversations.use_or_start if revision is None else self._conversations.use
+        if changed := use(conversation_id, act):
+            return changed[0]
+        raise ConversationConflict(conversation_id)
+
+    def _find(self, likely: str | None, head_id: str, limit: int | None) -> list[Entry]:
+        """Find the entries up to one. Only if they are not where expected is everything read."""
+
+        def look(session: Session) -> list[Entry] | None:
+            log = Log.of(session)
+            return log.history(head_id, limit) if head_id in log.entries else None
+
+        found = None if likely is None else self._conversations.use(likely, look)
+        found = found or next(filter(None, self._conversations.use_each(look)), None)
+        if found is None:
+            raise _entry_index.UnknownEntryError(head_id)
+        return found

@@ -1,0 +1,96 @@
+"""`AsyncSessionHistory`."""
+
+import asyncio
+import math
+import os
+import time
+from contextlib import AbstractAsyncContextManager
+from typing import Self, Unpack
+
+from kcode_session_history.aio._async_session import AsyncObjectStream, AsyncSession
+from kcode_session_history.aio._bridge import Opening, Wrapper, opening_twin, twin
+from kcode_session_history.aio._threads import entered, in_waiting_thread
+from kcode_session_history.application.commands import CommandClaim
+from kcode_session_history.application.stops import STOP_POLL_SECONDS
+from kcode_session_history.domain.checks import require_seconds
+from kcode_session_history.domain.control.records import StopRequest
+from kcode_session_history.wiring import SessionHistory, Settings
+
+
+class AsyncSessionHistory(Wrapper[SessionHistory]):
+    """A `SessionHistory` whose methods are awaited. Use `open`, or wrap one that you have."""
+
+    @classmethod
+    def open(
+        cls,
+        location: str | os.PathLike[str],
+        *,
+        read_only: bool = False,
+        **settings: Unpack[Settings],
+    ) -> Opening[Self]:
+        """Open a store, as `SessionHistory.open` does."""
+        return Opening(cls, lambda: SessionHistory.open(location, read_only=read_only, **settings))
+
+    @classmethod
+    def in_memory(cls, **settings: Unpack[Settings]) -> Opening[Self]:
+        """Make an empty store that follows the same rules and keeps nothing."""
+        return Opening(cls, lambda: SessionHistory.in_memory(**settings))
+
+    close = twin(SessionHistory.close)
+
+    create_session = opening_twin(SessionHistory.create_session, AsyncSession)
+    open_session = opening_twin(SessionHistory.open_session, AsyncSession)
+    fork = opening_twin(SessionHistory.fork, AsyncSession)
+    start = twin(SessionHistory.start)
+    enqueue_ingress = twin(SessionHistory.enqueue_ingress)
+
+    get = twin(SessionHistory.get)
+    read = twin(SessionHistory.read)
+    stored_events = twin(SessionHistory.stored_events)
+    summaries = twin(SessionHistory.summaries)
+    find_ids = twin(SessionHistory.find_ids)
+    health = twin(SessionHistory.health)
+
+    checkpoint = twin(SessionHistory.checkpoint)
+    request_ingress = twin(SessionHistory.request_ingress)
+    next_ingress = twin(SessionHistory.next_ingress)
+    start_ingress = twin(SessionHistory.start_ingress)
+    fail_ingress = twin(SessionHistory.fail_ingress)
+    retry_ingress = twin(SessionHistory.retry_ingress)
+    release_ingress = twin(SessionHistory.release_ingress)
+    complete = twin(SessionHistory.complete)
+    finish = twin(SessionHistory.finish, in_waiting_thread)
+    receipts = twin(SessionHistory.receipts)
+
+    enqueue_command = twin(SessionHistory.enqueue_command)
+    commands = twin(SessionHistory.commands)
+    get_command = twin(SessionHistory.get_command)
+    command_heads = twin(SessionHistory.command_heads)
+    claimable_commands = twin(SessionHistory.claimable_commands)
+    claim_command = twin(SessionHistory.claim_command)
+    release_command = twin(SessionHistory.release_command)
+    complete_command = twin(SessionHistory.complete_command)
+
+    request_stop = twin(SessionHistory.request_stop)
+    stops = twin(SessionHistory.stops)
+    stop_heads = twin(SessionHistory.stop_heads)
+    pending_stop = twin(SessionHistory.pending_stop)
+    complete_stop = twin(SessionHistory.complete_stop)
+
+    stage_object = twin(SessionHistory.stage_object)
+    read_object = twin(SessionHistory.read_object)
+    open_object = opening_twin(SessionHistory.open_object, AsyncObjectStream)
+    read_archive = twin(SessionHistory.read_archive)
+    open_archive = opening_twin(SessionHistory.open_archive, AsyncObjectStream)
+
+    def processing(self, command_id: str) -> AbstractAsyncContextManager[CommandClaim]:
+        """Claim a command for a block: complete it at the end, or give it back on an exception."""
+        return entered(self.sync.processing(command_id))
+
+    async def wait_for_stop(self, id: str, timeout: float = math.inf) -> StopRequest | None:
+        """Wait for a session to have a pending stop, from any process. On timeout give `None`."""
+        # It waits here and not in a thread, or a cancellation might never surface.
+        deadline = time.monotonic() + require_seconds(timeout, "timeout")
+        while not (stop := await self.pending_stop(id)) and time.monotonic() < deadline:
+            await asyncio.sleep(min(deadline - time.monotonic(), STOP_POLL_SECONDS))
+        return stop

@@ -1,0 +1,136 @@
+"""The model of one session's commands and stops, and of what its record says."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from kcode_session_history.domain.errors import ConflictError, NotFoundError
+from kcode_session_history.testing.model.model_log import ModelLog
+from kcode_session_history.testing.model.refusals import need
+
+DEAD = -1
+"""Stands for a holder that died. A live one is a worker's number."""
+
+
+@dataclass
+class ModelCommand:
+    """A command. Its `id` is the store's choice."""
+
+    idempotency_id: str
+    sequence: int
+    kind: str
+    payload: Any
+    id: str = ""
+    status: str = "pending"
+    cancel_requested: bool = False
+    outcome: Any = None
+    holder: int | None = None
+
+
+@dataclass
+class ModelStop:
+    """A stop request. Its `id` is the store's choice."""
+
+    idempotency_id: str
+    scope: str
+    id: str = ""
+    status: str = "pending"
+    outcome: Any = None
+
+
+@dataclass
+class ModelSession:
+    """A session. `state` has the caller's own keys, and `diagnostics` the failures' messages."""
+
+    id: str
+    type: str
+    updated_at: datetime
+    phase: str = "new"
+    version: int = 0
+    state: dict[str, Any] = field(default_factory=dict)
+    failures: int = 0
+    deaths: int = 0
+    diagnostics: list[str] = field(default_factory=list)
+    due_at: datetime | None = None
+    holder: int | None = None
+    archive_id: str | None = None
+    archived_elsewhere: bool = False
+    log: ModelLog = field(default_factory=ModelLog)
+    commands: list[ModelCommand] = field(default_factory=list)
+    stops: list[ModelStop] = field(default_factory=list)
+
+    @property
+    def live(self) -> bool:
+        """Whether the session is not yet complete."""
+        return self.phase != "complete"
+
+    @property
+    def autonomous(self) -> bool:
+        """Whether it may complete without ingress."""
+        return self.type in ("free-time", "self_time", "wakeup")
+
+    def unfinished(self) -> list[ModelCommand]:
+        """List the commands that are not complete."""
+        return [command for command in self.commands if command.status != "complete"]
+
+    def pending_stops(self) -> list[ModelStop]:
+        """List the stops that are not complete."""
+        return [stop for stop in self.stops if stop.status == "pending"]
+
+    def enqueue_command(self, idempotency_id: str, kind: str, payload: Any) -> ModelCommand:
+        """Queue a command, or find the one that this ID made."""
+        need(self.live, "the session is complete")
+        for command in self.commands:
+            if command.idempotency_id == idempotency_id:
+                return command
+        need(self.phase == "active", f"the session is {self.phase}")
+        self.commands.append(ModelCommand(idempotency_id, len(self.commands) + 1, kind, payload))
+        return self.commands[-1]
+
+    def claim_command(self, command: ModelCommand, worker: int) -> None:
+        """Take the head of the queue."""
+        self._need_records()
+        need(self.unfinished()[:1] == [command], "it is not the earliest unfinished command")
+        need(command.holder in (None, DEAD), "its claim is live")
+        command.status, command.holder = "processing", worker
+
+    def release_command(self, command: ModelCommand, worker: int) -> None:
+        """Give a claim back."""
+        self._need_records()
+        need(command.holder == worker, "this worker has not claimed it")
+        command.status, command.holder = "pending", None
+
+    def complete_command(self, command: ModelCommand, worker: int, outcome: Any) -> None:
+        """Record the first outcome."""
+        self._need_records()
+        if command.status != "complete":
+            need(command.holder == worker, "this worker has not claimed it")
+            command.status, command.holder, command.outcome = "complete", None, outcome
+
+    def request_stop(self, idempotency_id: str, scope: str | None) -> ModelStop:
+        """Ask for a stop, or find the one that this ID made."""
+        need(self.live, "the session is complete")
+        for stop in self.stops:
+            if stop.idempotency_id == idempotency_id:
+                return stop
+        self.stops.append(stop := ModelStop(idempotency_id, scope or self._default_scope()))
+        turns = [command for command in self.unfinished() if command.kind in ("message", "retry")]
+        if stop.scope == "turn" and turns:
+            turns[0].cancel_requested = True
+        return stop
+
+    def complete_stop(self, stop: ModelStop, outcome: Any) -> None:
+        """Record the first outcome."""
+        self._need_records()
+        if stop.status == "pending":
+            stop.status, stop.outcome = "complete", outcome
+
+    def _default_scope(self) -> str:
+        if self.phase == "active" and self.type in ("conversation", "telegram", "telegram-group"):
+            return "turn"
+        if self.phase == "active" and self.type in ("free-time", "self_time"):
+            return "self-time-run"
+        return "session"
+
+    def _need_records(self) -> None:
+        need(self.live, "the session is complete", ConflictError, NotFoundError)

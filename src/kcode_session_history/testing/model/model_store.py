@@ -1,0 +1,191 @@
+"""The model of a whole store: the lifecycle, the writer lane, and workers that come and go."""
+
+from collections import Counter
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
+
+from kcode_session_history.testing.model.model_session import DEAD, ModelSession
+from kcode_session_history.testing.model.refusals import need
+
+ATTEMPTS = 5
+DELAY = timedelta(seconds=15)
+
+TRANSITIONS = {
+    "start": ("new", "active"),
+    "enqueue_ingress": ("new", "ingress_pending"),
+    "request_ingress": ("active", "ingress_pending"),
+    "complete without ingress": ("active", "complete"),
+    "start_ingress": ("ingress_pending", "ingress_in_progress"),
+    "retryable failure": ("ingress_in_progress", "ingress_pending"),
+    "final failure": ("ingress_in_progress", "ingress_failed"),
+    "input too large": ("ingress_in_progress", "ingress_failed"),
+    "fifth failure": ("ingress_in_progress", "ingress_failed"),
+    "release": ("ingress_in_progress", "ingress_pending"),
+    "claimer closed": ("ingress_in_progress", "ingress_pending"),
+    "claimer died": ("ingress_in_progress", "ingress_pending"),
+    "fifth death": ("ingress_in_progress", "ingress_failed"),
+    "complete": ("ingress_in_progress", "complete"),
+    "retry_ingress": ("ingress_failed", "ingress_pending"),
+}
+"""Each way to change phase, with the phases before and after."""
+
+
+class Model:
+    """What a store should hold. `transitions` counts each of `TRANSITIONS` as it is taken."""
+
+    def __init__(self, clock: Callable[[], datetime]) -> None:
+        self.sessions: list[ModelSession] = []
+        self.replays: dict[tuple[str, str], ModelSession] = {}
+        self.transitions: Counter[str] = Counter()
+        self._clock = clock
+
+    def live(self) -> list[ModelSession]:
+        """List the sessions that are not complete."""
+        return [session for session in self.sessions if session.live]
+
+    def now_text(self) -> str:
+        """Give the time as events have it."""
+        return f"{self._clock():%Y-%m-%dT%H:%M:%SZ}"
+
+    def begin(self, transition: str, session_id: str, session_type: str) -> ModelSession:
+        """Add a session."""
+        self.sessions.append(session := ModelSession(session_id, session_type, self._clock()))
+        self._take(transition, session)
+        return session
+
+    def claimed(self) -> ModelSession | None:
+        """Give the session that has the writer lane."""
+        return next((it for it in self.sessions if it.holder is not None), None)
+
+    def due(self, session: ModelSession) -> bool:
+        """Tell whether a session is waiting for nothing but the lane."""
+        now = self._clock()
+        return session.phase == "ingress_pending" and (session.due_at or now) <= now
+
+    def next_ingress(self, worker: int) -> ModelSession | None:
+        """Give a worker's next work."""
+        if claimed := self.claimed():
+            return claimed if claimed.holder in (worker, DEAD) else None
+        due = filter(self.due, self.sessions)
+        return min(due, key=lambda session: (session.updated_at, session.id), default=None)
+
+    def checkpoint(self, session: ModelSession, worker: int, state: dict[str, Any]) -> None:
+        """Replace the caller's state."""
+        need(session.live, "the session is complete")
+        need(session.holder in (None, worker), "the claim is not this worker's")
+        session.state = state
+        self._touch(session)
+
+    def request_ingress(self, session: ModelSession, worker: int) -> None:
+        """End a session."""
+        self._take("request_ingress", session)
+
+    def start_ingress(self, session: ModelSession, worker: int) -> None:
+        """Claim the lane."""
+        self._need_lane()
+        need(session.holder == DEAD or self.due(session), "the session is not due")
+        self.start_up()
+        self._take("start_ingress", session)
+        session.holder = worker
+
+    def fail_ingress(
+        self,
+        session: ModelSession,
+        worker: int,
+        stage: str,
+        message: str,
+        code: str | None,
+        retryable: bool,
+    ) -> None:
+        """Count a failure."""
+        need(session.holder == worker, "this worker has not claimed it")
+        self._count_failure(session, message[:1000])
+        session.deaths = 0
+        if code == "input_too_large":
+            self._take("input too large", session)
+        elif not retryable:
+            self._take("final failure", session)
+        elif session.failures >= ATTEMPTS:
+            self._take("fifth failure", session)
+        else:
+            self._take("retryable failure", session)
+            session.due_at = self._clock() + DELAY
+
+    def release_ingress(self, session: ModelSession, worker: int, why: str = "release") -> None:
+        """Give the lane back."""
+        need(session.holder == worker, "this worker has not claimed it")
+        self._take(why, session)
+        session.deaths = 0
+
+    def retry_ingress(self, session: ModelSession, worker: int) -> None:
+        """Grant a fresh budget."""
+        self._take("retry_ingress", session)
+        session.failures = session.deaths = 0
+
+    def complete(self, session: ModelSession, worker: int) -> None:
+        """Repair, seal and archive a session."""
+        if session.phase == "active" and session.autonomous:
+            self._take("complete without ingress", session)
+        else:
+            need(session.holder == worker, "this worker has not claimed it")
+            self._take("complete", session)
+        for kind in session.log.repair_unfinished_tools():
+            session.log.append(kind, self.now_text())
+        session.log.sealed = True
+
+    def finish(self, session: ModelSession, worker: int, timeout: float) -> None:
+        """End, claim and complete a session."""
+        self._need_lane()
+        if session.phase == "active":
+            need(not session.unfinished(), "a command is unfinished")
+            self.request_ingress(session, worker)
+        self.start_ingress(session, worker)
+        self.complete(session, worker)
+
+    def close(self, worker: int) -> None:
+        """Give back all of a worker's claims."""
+        for session in self.live():
+            if session.holder == worker:
+                self.release_ingress(session, worker, "claimer closed")
+            for command in session.commands:
+                if command.holder == worker:
+                    session.release_command(command, worker)
+
+    def die(self, worker: int) -> None:
+        """Leave all of a worker's claims behind."""
+        for session in self.live():
+            if session.holder == worker:
+                session.holder = DEAD
+            for command in session.commands:
+                if command.holder == worker:
+                    command.holder = DEAD
+
+    def start_up(self) -> None:
+        """Free the lane, if its holder is dead."""
+        if (session := self.claimed()) and session.holder == DEAD:
+            session.deaths += 1
+            if session.deaths < ATTEMPTS:
+                self._take("claimer died", session)
+            else:
+                self._take("fifth death", session)
+                self._count_failure(session, "interrupted")
+
+    def _need_lane(self) -> None:
+        claimed = self.claimed()
+        need(claimed is None or claimed.holder == DEAD, "the writer lane is taken")
+
+    def _count_failure(self, session: ModelSession, diagnostic: str) -> None:
+        session.failures += 1
+        session.diagnostics = [*session.diagnostics, diagnostic][-5:]
+
+    def _take(self, transition: str, session: ModelSession) -> None:
+        before, after = TRANSITIONS[transition]
+        need(session.phase == before, f"the session is {session.phase}")
+        session.phase, session.holder, session.due_at = after, None, None
+        self._touch(session)
+        self.transitions[transition] += 1
+
+    def _touch(self, session: ModelSession) -> None:
+        session.version += 1
+        session.updated_at = self._clock()

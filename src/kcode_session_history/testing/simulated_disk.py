@@ -1,0 +1,136 @@
+"""A disk for crash tests: it forgets what was not synced, tears writes, and fails when told to."""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from random import Random
+from typing import Unpack
+
+from kcode_session_history.domain.checks import require_count
+from kcode_session_history.infrastructure.files.file_store import FileStore
+from kcode_session_history.testing.disk_calls import MemoryDisk, Operation, os_error
+from kcode_session_history.testing.disk_state import Nodes, after_power_cut, walk
+from kcode_session_history.wiring import SessionHistory, Settings
+
+__all__ = ["CrashPoint", "Operation", "SimulatedDisk"]
+
+_NEED_SPACE = frozenset(
+    {"append", "create", "make_directory", "rename", "sync", "sync_directory", "write"}
+)
+
+
+@dataclass(frozen=True)
+class CrashPoint:
+    """A moment at which a process may die."""
+
+    before: Operation | None
+    """The call that it was about to make, or `None` at the very end."""
+    disk: "SimulatedDisk"
+    """The disk as its death leaves it. For a power cut as well, go on to `after_power_cuts()`."""
+
+
+class SimulatedDisk(MemoryDisk):
+    """A disk in memory, on which the real file store runs.
+
+    The `after_` methods give a new disk, as the next process finds it, and leave this one as it is.
+    `seed` decides where writes tear, and which outcomes a sample has.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        self._seed = seed
+        self._watchers: list[Callable[[Operation], None]] = []
+
+    def open_history(
+        self, root: str = "/data", *, read_only: bool = False, **settings: Unpack[Settings]
+    ) -> SessionHistory:
+        """Open a store on this disk, as `SessionHistory.open` does on the real one."""
+        return SessionHistory(FileStore.open(root, read_only=read_only, disk=self), **settings)
+
+    def after_kill(self) -> "SimulatedDisk":
+        """Kill every process: locks are freed, and what was not synced is visible but at risk."""
+        with self._turn:
+            return self._holding(self._nodes.copy())
+
+    def after_power_cut(self) -> "SimulatedDisk":
+        """Cut the power, with one of the outcomes that can follow."""
+        return self.after_power_cuts(limit=1)[0]
+
+    def after_power_cuts(self, limit: int = 256) -> list["SimulatedDisk"]:
+        """Cut the power, with every outcome, or a sample of `limit` if there are more.
+
+        Each change to a directory that was not synced is kept or lost. Each such write is kept,
+        lost, torn, or left as zeros.
+        """
+        require_count(limit, "limit", 1)
+        with self._turn:
+            return list(map(self._holding, after_power_cut(self._nodes, Random(self._seed), limit)))
+
+    def restore(self, other: "SimulatedDisk") -> None:
+        """Take on a copy's files. To the histories open here, another process has changed them."""
+        with self._turn:
+            self._nodes |= other._nodes
+
+    @contextmanager
+    def watching(self, watcher: Callable[[Operation], None]) -> Iterator[None]:
+        """Show each call of a block to a function first. An `OSError` from it fails that call."""
+        self._watchers.append(watcher)
+        try:
+            yield
+        finally:
+            self._watchers.remove(watcher)
+
+    @contextmanager
+    def crash_points(self) -> Iterator[list[CrashPoint]]:
+        """Collect a block's moments: one before each call that changes the disk, and its end."""
+        points: list[CrashPoint] = []
+
+        def collect(operation: Operation) -> None:
+            if operation.changes_disk:
+                points.append(CrashPoint(operation, self.after_kill()))
+
+        with self.watching(collect):
+            yield points
+        points.append(CrashPoint(None, self.after_kill()))
+
+    @contextmanager
+    def failing(
+        self, code: int = errno.EIO, *, only: str | None = None, at: int | None = None
+    ) -> Iterator[list[Operation]]:
+        """Fail the calls of a block with an `errno`, and collect those that failed.
+
+        `only` is an operation's name, such as `"sync"`. `ENOSPC` spares the calls that need no
+        space. Of the rest, all fail, or with `at` just that one, counted from 0.
+        """
+        failed: list[Operation] = []
+        seen = count()
+
+        def fail(operation: Operation) -> None:
+            possible = code != errno.ENOSPC or operation.name in _NEED_SPACE
+            if possible and only in (None, operation.name) and at in (None, next(seen)):
+                failed.append(operation)
+                raise os_error(code, operation.path)
+
+        with self.watching(fail):
+            yield failed
+
+    def files(self) -> dict[str, bytes]:
+        """Give each visible file's content, by its path."""
+        with self._turn:
+            return {path: file.visible for path, file in walk(self._nodes)}
+
+    def open_paths(self) -> list[str]:
+        """List the files and directories that are open, to show a leak."""
+        with self._turn:
+            return [opened.path for opened in self._open.values()]
+
+    def _before(self, operation: Operation) -> None:
+        for watcher in self._watchers:
+            watcher(operation)
+
+    def _holding(self, nodes: Nodes) -> "SimulatedDisk":
+        disk = type(self)(self._seed)
+        disk._nodes = nodes
+        return disk

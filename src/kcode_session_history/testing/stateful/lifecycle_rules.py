@@ -1,0 +1,255 @@
+"""The rules that make sessions and move them through their lifecycle."""
+
+from copy import deepcopy
+from typing import Any
+
+from hypothesis import strategies as st
+from hypothesis.stateful import initialize, precondition, rule
+
+from kcode_session_history import CompletionReceipt, Created, SessionRecord
+from kcode_session_history.testing import strategies
+from kcode_session_history.testing.differences import require_same
+from kcode_session_history.testing.model.model_session import ModelSession
+from kcode_session_history.testing.model.model_store import ATTEMPTS, DELAY
+from kcode_session_history.testing.model.refusals import need
+from kcode_session_history.testing.stateful import comparing
+from kcode_session_history.testing.stateful.two_workers import (
+    MOSTLY,
+    WORKERS,
+    Workers,
+    both,
+    sessions,
+)
+
+CONTEXT_TOKENS = 100_000
+
+_KEYS = st.sampled_from("abcdefgh")
+_TYPES = st.sampled_from(["conversation", "free-time", "wakeup", "telegram"])
+_VERSIONS = st.sampled_from(["unchecked", "current", "current", "stale"])
+_ENDINGS = ["release", "restart", "refused", "input_too_large"]
+_BEFORE = [None, None, "alone", "five failures", *_ENDINGS]
+_TIMES = st.sampled_from([1, 2, ATTEMPTS - 1, ATTEMPTS, ATTEMPTS])
+_ACTIVE = sessions(lambda session: session.phase == "active")
+_CLAIMED = sessions(lambda session: session.holder is not None)
+_WAITING = sessions(lambda session: session.phase in ("ingress_pending", "ingress_in_progress"))
+_NOT_FAILED = sessions(lambda session: session.phase != "ingress_failed")
+
+
+def _has_room(machine: Workers) -> bool:
+    # With many sessions, no one of them would get far.
+    return len(machine.model.live()) < 4
+
+
+class LifecycleRules(Workers):
+    """Every trigger, from either worker, in any phase."""
+
+    @initialize(session_type=_TYPES, before=st.sampled_from(_BEFORE))
+    def first_session(self, session_type: str, before: str | None = None) -> None:
+        """Give the other rules a session to work on, in a store where another may have gone before.
+
+        Hypothesis leaves many rules out of each example, but never this one.
+        """
+        if before == "alone":
+            self.start(0, "earlier", "free-time")
+            self.complete(0, True, "current")
+        elif before == "five failures":
+            self.start(0, "earlier", "conversation")
+            self.keep_failing(0, 0, ATTEMPTS)
+        elif before:
+            self.start(0, "earlier", "conversation")
+            self.attempt(0, 0, before)
+        self.start(0, "first", session_type)
+
+    @precondition(_has_room)
+    @rule(worker=WORKERS)
+    def create_session(self, worker: int) -> None:
+        """Make a conversation."""
+        with self._worker(worker).create_session(effective_context_tokens=CONTEXT_TOKENS) as made:
+            self.model.begin("start", made.id, "conversation")
+
+    @precondition(_has_room)
+    @rule(worker=WORKERS, key=_KEYS, session_type=_TYPES)
+    def start(self, worker: int, key: str, session_type: str) -> None:
+        """Start a session, or replay a start."""
+        answer = self._worker(worker).start(
+            idempotency_id=key, session_type=session_type, effective_context_tokens=CONTEXT_TOKENS
+        )
+        self._once("start", key, session_type, answer)
+
+    @precondition(_has_room)
+    @rule(worker=WORKERS, key=_KEYS, text=strategies.summaries())
+    def enqueue_ingress(self, worker: int, key: str, text: str) -> None:
+        """Queue a prepared source, or replay one."""
+        answer = self._worker(worker).enqueue_ingress(
+            idempotency_id=key,
+            text=text,
+            source_session_type="audio",
+            effective_context_tokens=CONTEXT_TOKENS,
+        )
+        session = self._once("enqueue_ingress", key, "audio", answer)
+        if answer.created:
+            for event in self.reader.read(session.id).events:
+                session.log.append(event.kind, event.recorded_at)
+            texts = [box.content.text for box in session.log.boxes.values()]
+            require_same("the source", texts, [text])
+
+    @precondition(_has_room)
+    @rule(worker=WORKERS, session=sessions(lambda it: it.log.events), dropped=st.integers(0, 2))
+    def fork(self, worker: int, session: int, dropped: int) -> None:
+        """Copy a session, but for its last few events."""
+        source = self._session(session)
+        if source.archived_elsewhere:
+            return
+        at = max(len(source.log.events) - dropped, 0)
+        with self._worker(worker).fork(source.id, at=at) as made:
+            record = self.reader.get(made.id)
+        copy = self.model.begin("start", record.id, record.state["sessionType"])
+        for event in source.log.events[:at]:
+            copy.log.append(event.kind, event.recorded_at)
+            if (name := f"pending:{event.id}") in source.log.objects:
+                copy.log.objects[name] = source.log.objects[name]
+        self._session(-1)
+
+    @rule(session=sessions(bool), holder=MOSTLY, version=_VERSIONS, note=strategies.json_values())
+    def checkpoint(self, session: int, holder: bool, version: str, note: Any) -> None:
+        """Save the caller's state."""
+        worker = self._by(session, holder)
+        self._trigger("checkpoint", worker, session, version, state={"note": note})
+
+    @rule(worker=WORKERS, session=_ACTIVE, version=_VERSIONS)
+    def request_ingress(self, worker: int, session: int, version: str) -> None:
+        """End a session."""
+        self._trigger("request_ingress", worker, session, version)
+
+    @rule(worker=WORKERS, session=_WAITING, version=_VERSIONS)
+    def start_ingress(self, worker: int, session: int, version: str) -> None:
+        """Claim the lane for any session."""
+        self._trigger("start_ingress", worker, session, version)
+
+    @rule(worker=WORKERS)
+    def take_next_ingress(self, worker: int) -> None:
+        """Ask for work as a scheduler would, and claim it."""
+        record = self._worker(worker).next_ingress()
+        expected = self.model.next_ingress(worker)
+        require_same("the next ingress", record and record.id, expected and expected.id)
+        if expected:
+            self.start_ingress(worker, self.model.sessions.index(expected), "current")
+
+    @rule(
+        session=_CLAIMED,
+        holder=MOSTLY,
+        version=_VERSIONS,
+        message=strategies.texts() | st.just("long " * 201),
+        code=st.sampled_from([None, "timeout", "input_too_large"]),
+        retryable=st.booleans(),
+    )
+    def fail_ingress(
+        self,
+        session: int,
+        holder: bool = True,
+        version: str = "current",
+        message: str = "timed out",
+        code: str | None = None,
+        retryable: bool = True,
+    ) -> None:
+        """Report a failed attempt."""
+        failure = {"stage": "commit", "message": message, "code": code, "retryable": retryable}
+        self._trigger("fail_ingress", self._by(session, holder), session, version, **failure)
+
+    @rule(session=_CLAIMED, holder=MOSTLY)
+    def release_ingress(self, session: int, holder: bool) -> None:
+        """Give the lane back."""
+        self._trigger("release_ingress", self._by(session, holder), session, None)
+
+    @rule(
+        worker=WORKERS, session=sessions(lambda it: it.phase == "ingress_failed"), version=_VERSIONS
+    )
+    def retry_ingress(self, worker: int, session: int, version: str) -> None:
+        """Retry by hand."""
+        self._trigger("retry_ingress", worker, session, version)
+
+    @rule(
+        session=sessions(lambda it: it.autonomous or it.holder is not None),
+        holder=MOSTLY,
+        version=_VERSIONS,
+    )
+    def complete(self, session: int, holder: bool, version: str) -> None:
+        """Archive a session."""
+        self._trigger("complete", self._by(session, holder), session, version)
+
+    @precondition(lambda self: len(self.model.live()) > 1)
+    @rule(worker=WORKERS, session=_NOT_FAILED)
+    def finish(self, worker: int, session: int) -> None:
+        """End, claim and complete a session in one call."""
+        self._trigger("finish", worker, session, None, timeout=0)
+
+    # Single steps would seldom line up five failures, or five deaths, on one session.
+
+    @rule(worker=WORKERS, session=_NOT_FAILED)
+    def end_and_claim(self, worker: int, session: int) -> None:
+        """Do what it takes to hold the lane for a session, if that can be done."""
+        subject = self._session(session)
+        if subject.phase == "active":
+            self.request_ingress(worker, session, "current")
+        if subject.due_at:
+            self.clock.advance(DELAY)
+        self.start_ingress(worker, session, "current")
+
+    @rule(worker=WORKERS, session=_NOT_FAILED, ending=st.sampled_from(_ENDINGS))
+    def attempt(self, worker: int, session: int, ending: str) -> None:
+        """Claim the lane, and leave it in one of the ways that need no repeating."""
+        self.end_and_claim(worker, session)
+        if ending == "release":
+            self.release_ingress(session, True)
+        elif ending == "restart":
+            self.restart(worker)
+        else:
+            self.fail_ingress(session, code=ending, retryable=ending == "input_too_large")
+
+    @rule(worker=WORKERS, session=_NOT_FAILED, times=_TIMES)
+    def keep_failing(self, worker: int, session: int, times: int) -> None:
+        """Fail several attempts in a row."""
+        for attempt in range(times):
+            self.end_and_claim(worker, session)
+            self.fail_ingress(session, message=f"attempt {attempt}")
+
+    @rule(worker=WORKERS, session=_NOT_FAILED, times=_TIMES)
+    def keep_dying(self, worker: int, session: int, times: int) -> None:
+        """Kill several claimers in a row."""
+        for _ in range(times):
+            self.end_and_claim(worker, session)
+            self.kill(worker)
+
+    def _by(self, session: int, holder: bool) -> int:
+        """Give the worker that has a session's claim, or else the other one."""
+        return int((self.model.sessions[session].holder == 1) == holder)
+
+    def _once(
+        self, transition: str, key: str, session_type: str, answer: Created[SessionRecord]
+    ) -> ModelSession:
+        replays = self.model.replays
+        require_same("created", answer.created, (transition, key) not in replays)
+        if answer.created:
+            replays[transition, key] = self.model.begin(transition, answer.value.id, session_type)
+        comparing.check_record(answer.value, replays[transition, key])
+        return replays[transition, key]
+
+    def _trigger(
+        self, name: str, worker: int, number: int, version: str | None, **arguments: Any
+    ) -> None:
+        history, session = self._worker(worker), self._session(number)
+        versions = {"unchecked": None, "current": session.version, "stale": session.version - 1}
+        check = {} if version is None else {"expected_version": versions[version]}
+
+        def predict() -> None:
+            need(version != "stale", "the version is stale")
+            getattr(self.model, name)(session, worker, **deepcopy(arguments))
+
+        match both(predict, lambda: getattr(history, name)(session.id, **arguments, **check)):
+            case _, SessionRecord() as record:
+                comparing.check_record(record, session)
+            case _, CompletionReceipt() as receipt:
+                session.archive_id = receipt.session_object_id
+                require_same("the last receipt", self.reader.receipts()[-1], receipt)
+                archived = {key: history.read_archive(it) for key, it in receipt.object_ids.items()}
+                assert archived == session.log.objects, "the archive lacks an object"

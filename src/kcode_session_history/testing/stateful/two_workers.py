@@ -1,0 +1,133 @@
+"""What all rules share: the store, its workers, the model, and the invariant."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from kcode_session_history import Session, SessionHistory
+from kcode_session_history.stores import Store
+from kcode_session_history.testing.clock import FakeClock, RepeatableIds
+from kcode_session_history.testing.connections import Connect, memory_store
+from kcode_session_history.testing.model.model_session import ModelSession
+from kcode_session_history.testing.model.model_store import Model
+from kcode_session_history.testing.model.refusals import RefusedError
+from kcode_session_history.testing.stateful import comparing
+
+T = TypeVar("T")
+
+WORKERS = st.sampled_from([0, 1])
+MOSTLY = st.sampled_from([True, True, True, False])
+
+
+def sessions(suits: Callable[[ModelSession], object]) -> st.SearchStrategy[int]:
+    """Choose a session's number: mostly one that suits the rule, and at times any."""
+
+    @st.composite
+    def number(draw: st.DrawFn) -> int:
+        known = draw(st.runner()).model.sessions
+        suited = [at for at, session in enumerate(known) if session.live and suits(session)]
+        return draw(st.sampled_from(suited if draw(MOSTLY) and suited else range(len(known))))
+
+    return number()
+
+
+class Workers(RuleBasedStateMachine):
+    """Two workers on one store, each like a process of its own, and a reader that checks them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.clock = FakeClock()
+        self.ids = RepeatableIds()
+        self.model = Model(self.clock)
+        self._open: dict[int, tuple[SessionHistory, Store]] = {}
+        self._handles: dict[tuple[int, str], Session] = {}
+        self._touched: dict[str, ModelSession] = {}
+        with ExitStack() as stack:
+            self._connect = stack.enter_context(self.new_store())
+            stack.callback(self._disconnect_all)
+            self._worker(0)
+            self.reader = SessionHistory(self._connect(read_only=True), clock=self.clock)
+            """A read-only history, for invariants."""
+            stack.enter_context(self.reader)
+            self._cleanup = stack.pop_all()
+
+    def new_store(self) -> AbstractContextManager[Connect]:
+        """Make an empty store for one example. Override this to choose the store."""
+        return memory_store()
+
+    def teardown(self) -> None:
+        """Close every connection, and drop the store."""
+        self._cleanup.close()
+
+    @invariant()
+    def the_store_agrees_with_the_model(self) -> None:
+        """Compare every record, and all of each session that the last step touched."""
+        comparing.check_listings(self.reader, self.model)
+        while self._touched:
+            comparing.check_session(self.reader, self._touched.popitem()[1])
+
+    @rule(seconds=st.sampled_from([15, 1, 14, 14.999, 3600, -20]))
+    def advance_clock(self, seconds: float) -> None:
+        """Let time pass, or set the clock back."""
+        self.clock.advance(seconds)
+
+    @rule(worker=WORKERS)
+    def restart(self, worker: int) -> None:
+        """Close a worker and open it again. It must then read every session back."""
+        self._worker(worker).close()
+        self.model.close(worker)
+        self._disconnect(worker)
+        history = self._worker(worker)
+        for session in self.model.sessions:
+            comparing.check_session(history, session)
+
+    @rule(worker=WORKERS)
+    def kill(self, worker: int) -> None:
+        """End a worker with no chance to give its claims back. It starts again when it is used."""
+        self.model.die(worker)
+        self._disconnect(worker)
+
+    def _worker(self, number: int) -> SessionHistory:
+        if number not in self._open:
+            store = self._connect()
+            self._open[number] = SessionHistory(store, clock=self.clock, ids=self.ids), store
+            self.model.start_up()
+        return self._open[number][0]
+
+    def _session(self, number: int) -> ModelSession:
+        session = self.model.sessions[number]
+        self._touched[session.id] = session
+        return session
+
+    def _disconnect(self, worker: int) -> None:
+        self._handles = {key: it for key, it in self._handles.items() if key[0] != worker}
+        if worker in self._open:
+            self._open.pop(worker)[1].close()
+
+    def _disconnect_all(self) -> None:
+        for worker in list(self._open):
+            self._disconnect(worker)
+
+
+def both(predict: Callable[[], T], call: Callable[[], Any]) -> tuple[T, Any] | None:
+    """Make a call on the model and on the store. Give both answers, or `None` if both refuse."""
+    try:
+        expected = predict()
+    except RefusedError as refusal:
+        with must_refuse(refusal):
+            call()
+        return None
+    return expected, call()
+
+
+@contextmanager
+def must_refuse(refusal: RefusedError) -> Iterator[None]:
+    """Fail unless the block raises an error that the model allows."""
+    try:
+        yield
+    except refusal.errors:
+        return
+    raise AssertionError(f"the store took a call that it must refuse: {refusal}")
