@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 from functools import lru_cache, partial
 from uuid import UUID
 
-from kcode_session_history.application.ports import Archive, Store
-from kcode_session_history.application.streams import Codec, LogCodec, Stream
+from kcode_session_history.application.ports.blobs import Archive
+from kcode_session_history.application.ports.mappers import Codecs
+from kcode_session_history.application.ports.store import Store
+from kcode_session_history.application.repositories.event_stream import EventStream
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.retry import RetryPolicy
-from kcode_session_history.domain.control.state import ControlEvent
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 
 
@@ -22,8 +23,7 @@ class Backend:
     def __init__(
         self,
         store: Store,
-        log_codec: LogCodec,
-        journal_codec: Codec[ControlEvent, ControlEvent],
+        codecs: Codecs,
         *,
         clock: times.Clock | None,
         ids: Callable[[], UUID | str],
@@ -32,10 +32,9 @@ class Backend:
         archive: Archive,
     ) -> None:
         self.store = store
-        self.log_codec = log_codec
-        self.journal_codec = journal_codec
-        self.log = Stream(log_codec, store.logs)
-        self.journal = Stream(journal_codec, store.journals)
+        self.codecs = codecs
+        self.log = EventStream(codecs.log, store.logs)
+        self.journal = EventStream(codecs.journal, store.journals)
         self._clock = clock or partial(datetime.now, UTC)
         self.clock_text: Callable[[], str] = (
             (lambda: times.format_time(clock()))
@@ -46,6 +45,7 @@ class Backend:
         self.pricing = pricing
         self.archive = archive
         self.closed = False
+        self.has_claimed = False
         self._ids = ids
 
     def now(self) -> datetime:
@@ -62,6 +62,11 @@ class Backend:
     def new_id(self) -> str:
         """Make the ID of a session, a command or a stop."""
         return require_uuid(str(self._ids()), "a generated ID")
+
+    def claimant(self) -> str:
+        """Return the name that this history puts on its claims."""
+        self.has_claimed = True
+        return self.store.claimant()
 
     def holder(self, claimant: str | None) -> Holder:
         """Tell whose a claim is."""

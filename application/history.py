@@ -1,16 +1,25 @@
-"""All the services as one object, with its start-up and its shutdown."""
+"""The facade that composes the services into one object, with its start-up and its shutdown."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from kcode_session_history.application.commands import Commands
-from kcode_session_history.application.completion import Completion
-from kcode_session_history.application.controls import logger
-from kcode_session_history.application.forking import Forking
-from kcode_session_history.application.listing import Listing
-from kcode_session_history.application.objects import Objects
-from kcode_session_history.application.reading import Reading
-from kcode_session_history.application.stops import Stops
+from kcode_session_history.application import logger
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.repositories.controls import ControlRepository
+from kcode_session_history.application.repositories.finder import SessionFinder
+from kcode_session_history.application.repositories.log_cache import LogCache
+from kcode_session_history.application.services.command_queue import CommandService
+from kcode_session_history.application.services.completion import CompletionService
+from kcode_session_history.application.services.creation import CreationService
+from kcode_session_history.application.services.forking import ForkService
+from kcode_session_history.application.services.ingress import IngressService
+from kcode_session_history.application.services.object_access import ObjectService
+from kcode_session_history.application.services.queries import QueryService
+from kcode_session_history.application.services.stop_requests import StopService
+from kcode_session_history.application.services.summaries import ListingService
+from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.domain.errors import (
@@ -20,23 +29,110 @@ from kcode_session_history.domain.errors import (
     StorageError,
 )
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-class History(Forking, Reading, Listing, Completion, Commands, Stops, Objects):
-    """A store of sessions. Any number of threads and processes may share one."""
+
+def _delegate(
+    service: str, method: Callable[Concatenate[Any, P], T]
+) -> Callable[Concatenate[Any, P], T]:
+    """Offer a service's method on the facade, with the same signature and docstring."""
+
+    @wraps(method)
+    def call(self: object, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(getattr(self, service), *args, **kwargs)
+
+    return call
+
+
+class HistoryFacade:
+    """Every use case of one open store. `SessionHistory` adds the ways to open one."""
+
+    def __init__(self, backend: Backend, cache_bytes: int) -> None:
+        self._backend = backend
+        self._controls = controls = ControlRepository(backend)
+        self._logs = logs = LogCache(backend, cache_bytes)
+        work, finder = WorkFactory(backend, controls, logs), SessionFinder(backend, controls)
+        self._creation = CreationService(backend, controls, logs)
+        self._forks = ForkService(backend, finder, self._creation)
+        self._queries = QueryService(backend, finder, logs)
+        self._listing = ListingService(backend, controls)
+        self._ingress = IngressService(backend, controls, work)
+        self._completion = CompletionService(backend, work, self._ingress, self._listing.forget)
+        self._commands = CommandService(backend, controls, work)
+        self._stops = StopService(backend, controls, work)
+        self._objects = ObjectService(backend, work, finder, logs)
+        if not backend.store.read_only:
+            self._recover()
+
+    create_session = _delegate("_creation", CreationService.create_session)
+    start = _delegate("_creation", CreationService.start)
+    enqueue_ingress = _delegate("_creation", CreationService.enqueue_ingress)
+    open_session = _delegate("_creation", CreationService.open_session)
+    find_started = _delegate("_creation", CreationService.find_started)
+    fork = _delegate("_forks", ForkService.fork)
+
+    get = _delegate("_queries", QueryService.get)
+    read = _delegate("_queries", QueryService.read)
+    stored_events = _delegate("_queries", QueryService.stored_events)
+    stored_json = _delegate("_queries", QueryService.stored_json)
+    log_header = _delegate("_queries", QueryService.log_header)
+    commands = _delegate("_queries", QueryService.commands)
+    stops = _delegate("_queries", QueryService.stops)
+    summaries = _delegate("_listing", ListingService.summaries)
+    find_ids = _delegate("_listing", ListingService.find_ids)
+    health = _delegate("_listing", ListingService.health)
+
+    checkpoint = _delegate("_ingress", IngressService.checkpoint)
+    request_ingress = _delegate("_ingress", IngressService.request_ingress)
+    next_ingress = _delegate("_ingress", IngressService.next_ingress)
+    start_ingress = _delegate("_ingress", IngressService.start_ingress)
+    fail_ingress = _delegate("_ingress", IngressService.fail_ingress)
+    retry_ingress = _delegate("_ingress", IngressService.retry_ingress)
+    release_ingress = _delegate("_ingress", IngressService.release_ingress)
+    complete = _delegate("_completion", CompletionService.complete)
+    finish = _delegate("_completion", CompletionService.finish)
+    receipts = _delegate("_completion", CompletionService.receipts)
+
+    enqueue_command = _delegate("_commands", CommandService.enqueue_command)
+    get_command = _delegate("_commands", CommandService.get_command)
+    command_heads = _delegate("_commands", CommandService.command_heads)
+    claimable_commands = _delegate("_commands", CommandService.claimable_commands)
+    claim_command = _delegate("_commands", CommandService.claim_command)
+    release_command = _delegate("_commands", CommandService.release_command)
+    complete_command = _delegate("_commands", CommandService.complete_command)
+    processing = _delegate("_commands", CommandService.processing)
+
+    request_stop = _delegate("_stops", StopService.request_stop)
+    stop_heads = _delegate("_stops", StopService.stop_heads)
+    pending_stop = _delegate("_stops", StopService.pending_stop)
+    wait_for_stop = _delegate("_stops", StopService.wait_for_stop)
+    complete_stop = _delegate("_stops", StopService.complete_stop)
+
+    stage_object = _delegate("_objects", ObjectService.stage_object)
+    read_object = _delegate("_objects", ObjectService.read_object)
+    open_object = _delegate("_objects", ObjectService.open_object)
+    read_archive = _delegate("_objects", ObjectService.read_archive)
+    open_archive = _delegate("_objects", ObjectService.open_archive)
+
+    @property
+    def read_only(self) -> bool:
+        """Whether the store was opened read-only."""
+        return self._backend.store.read_only
 
     def close(self) -> None:
         """Give back every claim, and let go of the store. A second call does nothing."""
         if self._backend.closed:
             return
         try:
-            if self._has_claimed:
+            if self._backend.has_claimed:
                 self._release_claims()
         except StorageError as error:
             logger.warning("claims are left for others to take over: %s", error)
         finally:
             self._backend.closed = True
             self._logs.clear()
-            self._store.close()
+            self._backend.store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -44,14 +140,14 @@ class History(Forking, Reading, Listing, Completion, Commands, Stops, Objects):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start_up(self) -> None:
-        if self._store.read_only:
-            return
-        self._store.recover()
+    def _recover(self) -> None:
+        self._backend.store.recover()
         # The other sessions wait for the first query over all, which many programs never make.
-        catalog = self._controls.index(self._store.needs_recovery)
+        catalog = self._controls.index(self._backend.store.needs_recovery)
         claimed = catalog.page(Phase.INGRESS_IN_PROGRESS, None, None)
-        self._requeue_abandoned([(record, self._holder(record)) for record in claimed])
+        self._ingress.requeue_abandoned(
+            [(record, self._backend.holder(record.claimed_by)) for record in claimed]
+        )
         for session_id in catalog.compactable():
             try:
                 self._controls.compact(session_id)
@@ -62,7 +158,7 @@ class History(Forking, Reading, Listing, Completion, Commands, Stops, Objects):
                 logger.warning("the journal of %s was not compacted: %s", session_id, error)
 
     def _release_claims(self) -> None:
-        for record, holder in self._claims():
+        for record, holder in self._ingress.claims():
             if holder is Holder.US:
                 with suppress(ConflictError):
                     self.release_ingress(record.id)

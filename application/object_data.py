@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
-from kcode_session_history.application.ports import CHUNK_BYTES, ObjectInfo
+from kcode_session_history.application.ports.blobs import CHUNK_BYTES, ObjectInfo
 from kcode_session_history.domain.errors import InvalidInputError, SessionHistoryError, StorageError
 
 ObjectData: TypeAlias = bytes | bytearray | memoryview | BinaryIO
@@ -21,6 +21,13 @@ class StoredObject:
     data: bytes
     media_type: str
     file_name: str
+
+
+class ObjectSource(NamedTuple):
+    """A stored object that has not been read yet. Each call of `read` streams it afresh."""
+
+    read: Callable[[], Iterator[bytes]]
+    info: ObjectInfo
 
 
 def check_room(size: int, room: int) -> None:

@@ -6,10 +6,10 @@ from datetime import datetime
 from threading import RLock
 from typing import Any, Self, TypeAlias, TypeVar
 
-from kcode_session_history.application.archives import archive_chunks
 from kcode_session_history.application.object_data import ObjectData, ObjectStream
-from kcode_session_history.application.open_log import OpenLog
+from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.chatend import events as kinds
+from kcode_session_history.domain.chatend.aggregate import Chatend, LedgerLease
 from kcode_session_history.domain.chatend.boxes import BoxContent, BoxOwner, BoxRepresentation
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import Event, EventKind, PendingKind
@@ -17,7 +17,6 @@ from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, Pen
 from kcode_session_history.domain.chatend.metadata import SessionKind
 from kcode_session_history.domain.chatend.objects import ObjectLocation
 from kcode_session_history.domain.chatend.read_only import DictView
-from kcode_session_history.domain.chatend.state import Chatend, detach
 from kcode_session_history.domain.chatend.tool_slots import ToolSlotInput, apply_tool_slots
 from kcode_session_history.domain.checks import coerce, require_count, require_text
 from kcode_session_history.domain.errors import CapacityExceededError, ConflictError
@@ -49,10 +48,11 @@ class Session:
     `recorded_at` is text or a `datetime`, and by default the clock's time.
     """
 
-    def __init__(self, log: OpenLog, on_close: Callable[[OpenLog], None]) -> None:
+    def __init__(self, log: StoredLog, on_close: Callable[[StoredLog], None]) -> None:
         self._log = log
         self._on_close = on_close
-        self._state = Chatend(log.aggregate, log.backend.clock_text)
+        self._lease = LedgerLease(log.ledger)
+        self._state = Chatend(self._lease, log.backend.clock_text)
         self._lock = RLock()
         self._final: tuple[dict[PendingId, ObjectLocation], bool] | None = None
 
@@ -70,7 +70,7 @@ class Session:
     def objects(self) -> Mapping[PendingId, ObjectLocation]:
         """The staged objects."""
         objects = self._final[0] if self._final else self._log.objects
-        return DictView(objects, lambda location: location, self._log.aggregate.lock)
+        return DictView(objects, lambda location: location, self._log.ledger.lock)
 
     @property
     def is_sealed(self) -> bool:
@@ -153,8 +153,7 @@ class Session:
 
     def pop_messages(self, count: int | None = 1, *, recorded_at: Time = None) -> list[Any]:
         """Retire the newest messages, or with `None` all of them, and give them, oldest first."""
-        aggregate = self._log.aggregate
-        return self._commit(lambda draft: pop_messages(draft, aggregate, count), recorded_at)
+        return self._commit(lambda draft: pop_messages(draft, count), recorded_at)
 
     def record_usage(
         self,
@@ -169,10 +168,10 @@ class Session:
 
         `sent_at` is the last event that the request held. Give it if more than the reply followed.
         """
-        aggregate, now = self._log.aggregate, self._log.backend.clock_text()
-        counts = read_usage(usage, model, aggregate.pricing)
+        now = self._log.backend.clock_text()
+        counts = read_usage(usage, model, self._log.ledger.pricing)
         return self._commit(
-            lambda draft: add_receipt(draft, aggregate, counts, now, format, sent_at), recorded_at
+            lambda draft: add_receipt(draft, counts, now, format, sent_at), recorded_at
         )
 
     def fit(
@@ -189,7 +188,7 @@ class Session:
         If nothing fits, no box changes: it records and raises a `CapacityExceededError`.
         """
         with self._using() as log:
-            fitting = Fitting(log.aggregate, log.backend.clock_text(), limit, format, image_tokens)
+            fitting = Fitting(log.ledger, log.backend.clock_text(), limit, format, image_tokens)
         summaries: Summaries = {}
         if summarize is not None:
             self._commit(lambda _: None, "")  # a handle that cannot write pays for no summary
@@ -258,22 +257,22 @@ class Session:
         """Give the log, the boxes and the exact context as one JSON document."""
         with self._using() as log:
             log.verify_objects()
-            return b"".join(archive_chunks(log))
+            return b"".join(log.archive())
 
     def mark_completed(self, session_object_id: str) -> None:
         """Set `state.completed_session_object`, in this handle only."""
         archive_id = require_text(session_object_id, "session_object_id")
         with self._using() as log:
             log.reusable = False
-            log.aggregate.ledger.completed_session_object = archive_id
+            log.ledger.completed_session_object = archive_id
 
     def configure_context(self, kind: SessionKind, effective_context_tokens: int) -> None:
         """Change the kind and size, in this handle only. `SessionConfigured` does so for good."""
         kind = coerce(SessionKind, kind)
         size = require_count(effective_context_tokens, "effective_context_tokens", 1)
-        with self._using() as log, log.aggregate.lock:
+        with self._using() as log, log.ledger.lock:
             log.reusable = False
-            log.aggregate.ledger.configure(kind, size)
+            log.ledger.configure(kind, size)
 
     def refresh(self) -> None:
         """Take in what other handles have written."""
@@ -287,7 +286,7 @@ class Session:
                 log = self._log
                 self._final = dict(log.objects), log.sealed
                 if log.reusable:
-                    detach(self._state)
+                    self._lease.end()
                 self._on_close(log)
 
     def __enter__(self) -> Self:
@@ -308,11 +307,11 @@ class Session:
             return log.commit(decide, log.backend.time_text(recorded_at))
 
     @contextmanager
-    def _using(self) -> Iterator[OpenLog]:
+    def _using(self) -> Iterator[StoredLog]:
         with self._lock:
             yield self._open_log()
 
-    def _open_log(self) -> OpenLog:
+    def _open_log(self) -> StoredLog:
         if self._final:
             raise ConflictError(f"this handle of session {self.id} is closed")
         self._log.backend.require_open()

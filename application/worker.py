@@ -7,22 +7,23 @@ from inspect import isasyncgen, isawaitable, iscoroutine, iscoroutinefunction, i
 from threading import TIMEOUT_MAX, Event, Lock
 from typing import Any, TypeAlias
 
-from kcode_session_history.application.controls import DAMAGE, logger
-from kcode_session_history.application.history import History
+from kcode_session_history.application import logger
+from kcode_session_history.application.history import HistoryFacade
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain.chatend.events import HistoryIngressStarted, SourceTerminated
-from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata, kind_of
 from kcode_session_history.domain.checks import (
     require_count,
     require_filled,
     require_seconds,
     require_text,
 )
-from kcode_session_history.domain.control import checkpoints, stops
+from kcode_session_history.domain.control import stops
 from kcode_session_history.domain.control.lifecycle import MAX_DIAGNOSTIC_LENGTH
 from kcode_session_history.domain.control.records import CompletionReceipt, SessionRecord
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import (
+    DAMAGE,
     CapacityExceededError,
     ConflictError,
     InvalidInputError,
@@ -62,7 +63,7 @@ class IngressJob:
     """What a handler works on: the open session, and the record with its last checkpoint."""
 
     def __init__(
-        self, history: History, record: SessionRecord, session: Session, shutdown: Event
+        self, history: HistoryFacade, record: SessionRecord, session: Session, shutdown: Event
     ) -> None:
         self.record = record
         self.session = session
@@ -114,7 +115,7 @@ class IngressWorker:
 
     def __init__(
         self,
-        history: History,
+        history: HistoryFacade,
         handler: IngressHandler,
         *,
         poll_seconds: float = 1.0,
@@ -155,7 +156,8 @@ class IngressWorker:
         record = self._history.next_ingress()
         if record is None:
             return None
-        self._history._backend.require_writable()
+        if self._history.read_only:
+            raise ConflictError("the session history is open read-only")
         try:
             record = self._history.start_ingress(record.id, expected_version=record.version)
         except ConflictError:
@@ -191,11 +193,12 @@ class IngressWorker:
         return result
 
     def _open(self, record: SessionRecord) -> Session:
-        metadata = checkpoints.stored_metadata(record)
+        metadata = record.metadata
         if metadata is None:
-            header = self._history._store.logs.info(record.id).header
-            kind = checkpoints.kind_of(checkpoints.session_type(record) or "conversation")
-            metadata = SessionMetadata(record.id, kind, header.created_at, self._context_size)
+            kind = kind_of(record.session_type or "conversation")
+            metadata = SessionMetadata(
+                record.id, kind, self._history.log_header(record.id).created_at, self._context_size
+            )
         return self._history.open_session(metadata)
 
     def _fail(self, session_id: str, stage: str, error: Exception) -> None:

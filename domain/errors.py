@@ -46,3 +46,7 @@ class CorruptionError(StorageError):
 
 class UnsupportedFormatError(StorageError):
     """Stored data is intact, but in a format that this version does not know."""
+
+
+DAMAGE = (CorruptionError, UnsupportedFormatError)
+"""The errors that mean that stored data cannot be read, however often we try."""

@@ -1,11 +1,12 @@
 """What every recorder of positional streams needs."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 from uuid import UUID
 
-from eventsourcing.persistence import IntegrityError, StoredEvent
+from eventsourcing.persistence import AggregateRecorder, IntegrityError, StoredEvent
 
 
 class LightEvent(StoredEvent):
@@ -34,12 +35,25 @@ def check_follows(events: Sequence[StoredEvent], version: int) -> None:
             raise IntegrityError(f"the next version of {events[0].originator_id} is {expected}")
 
 
-def narrow(
-    events: Sequence[StoredEvent], lte: int | None, desc: bool, limit: int | None
-) -> Sequence[StoredEvent]:
-    """Apply the rest of a `select_events` query."""
-    if lte is not None:
-        events = [event for event in events if event.originator_version <= lte]
-    if desc:
-        events = events[::-1]
-    return events if limit is None else events[:limit]
+class TailRecorder(AggregateRecorder):
+    """A recorder that reads all that follows a version, and applies the rest of a query to that."""
+
+    @abstractmethod
+    def read_after(self, originator_id: UUID | str, version: int) -> Sequence[StoredEvent]:
+        """Return the events after a version, oldest first."""
+
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        events = self.read_after(originator_id, gt or 0)
+        if lte is not None:
+            events = [event for event in events if event.originator_version <= lte]
+        if desc:
+            events = events[::-1]
+        return events if limit is None else events[:limit]

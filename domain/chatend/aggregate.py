@@ -1,115 +1,283 @@
-"""The mutable side of the Chatend: the ledger, and everything that is derived from it."""
+"""`Chatend`, the aggregate of a session's log.
 
-from collections.abc import Iterable
-from copy import copy
-from threading import RLock
+`decide` turns a call into events, and `ledger` folds the stored events into its state. Users only
+read a `Chatend`; they write through a `Session`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cache, partial
 from typing import Any
 
-from kcode_session_history.domain.chatend.cost import Pricing, UsageTotals
-from kcode_session_history.domain.chatend.events import Event
-from kcode_session_history.domain.chatend.ledger import Ledger, evolve
-from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
-from kcode_session_history.domain.chatend.projection import (
-    ContextProjection,
-    Footer,
-    SessionStatus,
-    footer,
+from kcode_session_history.domain import times
+from kcode_session_history.domain.chatend.boxes import (
+    BoxContent,
+    BoxOwner,
+    BoxRepresentation,
+    BoxState,
 )
-from kcode_session_history.domain.chatend.tokens import raw_tokens
+from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.events import Event, PendingKind, ToolInvoked
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
+from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.metadata import SessionMetadata
+from kcode_session_history.domain.chatend.projection import ContextProjection, SessionStatus
+from kcode_session_history.domain.chatend.read_only import DictView, ListView
+from kcode_session_history.domain.chatend.tokens import (
+    INGRESS_PERCENT,
+    INGRESS_START_PERCENT,
+    LIVE_PERCENT,
+    context_limit,
+)
+from kcode_session_history.domain.chatend.tool_slots import ToolState, tool_state
 from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
-from kcode_session_history.domain.json_values import FrozenList
+from kcode_session_history.domain.checks import (
+    adapter,
+    require_count,
+    require_list,
+    require_mapping,
+    validating,
+)
+from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
+from kcode_session_history.domain.messages import export
+from kcode_session_history.domain.messages.formats.dialects import MessageFormat, require_format
+from kcode_session_history.domain.messages.transcript import Transcript
 
-_INGRESS_KINDS = (SessionKind.HISTORY_INGRESS.name, SessionKind.AUDIO_INGRESS.name)
-LIVE_PERCENT = 70
-INGRESS_START_PERCENT = 75
-INGRESS_PERCENT = 100
+
+class LedgerLease:
+    """Lends a ledger to a `Chatend`, until the ledger passes on to the session's next handle."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.get: Callable[[], Ledger] = lambda: ledger
+
+    def end(self) -> None:
+        """Keep the state as it is now. It is replayed only if somebody reads it again."""
+        ledger = self.get()
+        self.get = cache(partial(ledger.at, ledger.length))
 
 
-class Aggregate:
-    """One session's state. `lock` lets other threads read while its owner writes."""
+class Chatend:
+    """A session's events, its boxes, and the exact model input that they give.
 
-    def __init__(self, metadata: SessionMetadata, pricing: Pricing) -> None:
-        self.initial_metadata = metadata
-        self.pricing = pricing
-        self.ledger = Ledger(metadata)
-        self.lock = RLock()
-        self.derived: dict[type, Any] = {}
-        """Caches that other views keep of this ledger, by their class. Use them under `lock`."""
-        self._projector = RenderedText(self.ledger)
-        self._usage = UsageTotals()
+    Get one from `Session.state`. The footer shows the clock's time, or, in a state that is
+    detached from any clock, the time of its last event.
+    """
 
-    def apply(self, events: Iterable[Event]) -> "Aggregate":
-        """Take in events that are already stored."""
-        with self.lock:
-            evolve(self.ledger, events)
-        return self
+    def __init__(
+        self, ledger: Ledger | LedgerLease, clock: Callable[[], str] | None = None
+    ) -> None:
+        self._lease = LedgerLease(ledger) if isinstance(ledger, Ledger) else ledger
+        self._clock = clock
 
-    def limit(self, percent: int) -> int:
-        """Give a share of the context size, rounded down."""
-        return self.ledger.metadata.effective_context_tokens * percent // 100
+    @property
+    def metadata(self) -> SessionMetadata:
+        """The session's identity, with its current kind and context size."""
+        return self._ledger.metadata
 
-    def active_limit(self) -> int:
-        """Give the limit that applies to this kind of session."""
-        kind = self.ledger.metadata.kind
-        ingress = kind.name in _INGRESS_KINDS and not kind.is_other
-        return self.limit(INGRESS_PERCENT if ingress else LIVE_PERCENT)
+    @property
+    def next_id(self) -> EventId:
+        """The ID that the next event gets."""
+        return self._ledger.length + 1
 
-    def render(self, now: str) -> str:
-        """Give the model input."""
-        with self.lock:
-            return self._projector.render(self.footer(now).text)
+    @property
+    def events(self) -> Sequence[Event]:
+        """Every event, oldest first."""
+        return ListView(self._ledger.events)
 
-    def status(self, now: str) -> SessionStatus:
-        """Give the sizes and the usage, without building the text."""
-        with self.lock:
-            current, body, usage = self.footer(now), self._projector, self._count_usage()
-            limit = self.active_limit()
-            hydrated = footer(self.ledger, body.size + body.hidden_size, "", now, limit)
-            return SessionStatus(
-                current_context_tokens=current.estimated_tokens,
-                fully_hydrated_context_tokens=hydrated.estimated_tokens,
-                context_limit_tokens=limit,
-                current_context_bytes=current.context_bytes,
-                cached_input_tokens=usage.cached_input_tokens,
-                non_cached_input_tokens=usage.non_cached_input_tokens,
-                thinking_tokens=usage.thinking_tokens,
-                output_tokens=usage.output_tokens,
-                estimated_cost_usd_nanos=usage.usd_nanos,
-                unpriced_provider_calls=usage.unpriced_calls,
+    @property
+    def boxes(self) -> Mapping[BoxId, BoxState]:
+        """Every box, retired ones too, in ascending order."""
+        return DictView(self._ledger.boxes, Box.snapshot, self._ledger.lock)
+
+    @property
+    def pending(self) -> Mapping[PendingId, PendingKind]:
+        """Every pending node and object."""
+        return DictView(self._ledger.pending, PendingKind, self._ledger.lock)
+
+    @property
+    def tools(self) -> Mapping[str, ToolState]:
+        """The slots of each tool that owns a box."""
+        ledger = self._ledger
+        return DictView(ledger.tool_boxes, partial(tool_state, ledger), self._ledger.lock)
+
+    @property
+    def tool_layouts(self) -> Mapping[str, Sequence[BoxId]]:
+        """The boxes that each tool shows together."""
+        return DictView(self._ledger.layouts, list, self._ledger.lock)
+
+    @property
+    def source_terminated(self) -> bool:
+        """Whether the source conversation has ended."""
+        return self._ledger.source_terminated
+
+    @property
+    def history_ingress_started(self) -> bool:
+        """Whether ingress has begun."""
+        return self._ledger.history_ingress_started
+
+    @property
+    def completed_session_object(self) -> str | None:
+        """The archive ID that a `session_completed` event or `mark_completed` gave."""
+        return self._ledger.completed_session_object
+
+    @property
+    def live_context_limit(self) -> int:
+        """70% of the context size: the limit of a live session."""
+        return context_limit(self.metadata, LIVE_PERCENT)
+
+    @property
+    def forced_ingress_context_limit(self) -> int:
+        """75% of the context size: past it, a live session should be ended."""
+        return context_limit(self.metadata, INGRESS_START_PERCENT)
+
+    @property
+    def ingress_initial_context_limit(self) -> int:
+        """75% of the context size: the most that ingress should start with."""
+        return context_limit(self.metadata, INGRESS_START_PERCENT)
+
+    @property
+    def ingress_context_limit(self) -> int:
+        """The whole context size: the ceiling of ingress."""
+        return context_limit(self.metadata, INGRESS_PERCENT)
+
+    @property
+    def active_context_limit(self) -> int:
+        """The ingress limit for the two ingress kinds, and the live limit for all others."""
+        return context_limit(self.metadata)
+
+    @property
+    def message_format(self) -> MessageFormat | None:
+        """The format of the newest active message, or `None`."""
+        with (ledger := self._ledger).lock:
+            return ledger.view(Transcript).newest_format()
+
+    def event(self, event_id: EventId) -> Event | None:
+        """Get an event, or `None`."""
+        events = self._ledger.events
+        known = 1 <= require_count(event_id, "event_id") <= len(events)
+        return events[event_id - 1] if known else None
+
+    def box_state(self, box_id: BoxId) -> BoxState | None:
+        """Get a box, or `None`."""
+        return self.boxes.get(require_count(box_id, "box_id"))
+
+    def active_boxes(self) -> Iterator[BoxState]:
+        """Go through the boxes that are not retired, in ascending order."""
+        return (box for box in self.boxes.values() if box.active)
+
+    def unfinished_tools(self) -> list[ToolInvoked]:
+        """List the tool calls that have no completion yet."""
+        with self._ledger.lock:
+            return self._ledger.calls.all()
+
+    def render(self) -> str:
+        """Give the exact model input."""
+        with (ledger := self._ledger).lock:
+            return ledger.view(RenderedText).render(self._now())
+
+    def projection(self) -> ContextProjection:
+        """Give the model input in parts, with its sizes."""
+        with (ledger := self._ledger).lock:
+            return ledger.view(RenderedText).projection(self._now())
+
+    def status(self) -> SessionStatus:
+        """Give the sizes, usage and cost. Its time does not grow with the session."""
+        with (ledger := self._ledger).lock:
+            return ledger.view(RenderedText).status(self._now())
+
+    def messages(self, format: MessageFormat) -> list[Any]:
+        """Give the context as a provider's messages. A call is only there with its result."""
+        with (ledger := self._ledger).lock:
+            return export.Export(ledger.view(Transcript), require_format(format)).messages()
+
+    def request(self, format: MessageFormat) -> dict[str, Any]:
+        """Give `messages` as keywords for the provider's SDK, with Anthropic's `system` apart."""
+        return export.request(self.messages(format), format)
+
+    def stored_messages(self, last: int | None = None) -> list[Any]:
+        """Give the active messages, or the last few, as shown: none converted, none left out."""
+        with (ledger := self._ledger).lock:
+            return ledger.view(Transcript).items(
+                None if last is None else require_count(last, "last")
             )
 
-    def projection(self, now: str) -> ContextProjection:
-        """Give the model input in parts."""
-        with self.lock:
-            current = self.footer(now)
-            return ContextProjection(
-                items=FrozenList(self._projector.items()),
-                stale_boxes=FrozenList(sorted(self.ledger.stale)),
-                footer=current.text,
-                estimated_tokens=current.estimated_tokens,
-                raw_estimated_tokens=raw_tokens(current.context_bytes),
-                context_bytes=current.context_bytes,
-                status=self.status(now),
+    def stored_message_ids(self, last: int | None = None) -> list[BoxId]:
+        """List the box of each of `stored_messages`."""
+        with (ledger := self._ledger).lock:
+            return ledger.view(Transcript).box_ids(
+                None if last is None else require_count(last, "last")
             )
 
-    def footer(self, now: str, growth: int = 0) -> Footer:
-        """Give the footer and the estimate, as they would be with `growth` more bytes of body."""
-        with self.lock:
-            body = self._projector
-            body.catch_up()
-            size = body.size + growth
-            return footer(self.ledger, size, body.stale_text, now, self.active_limit())
+    def projection_with_new_boxes(
+        self,
+        boxes: Iterable[tuple[str, BoxOwner, BoxContent | str]],
+        *,
+        updates: Mapping[BoxId, BoxContent | str] | None = None,
+        recorded_at: str | datetime = "preview",
+    ) -> ContextProjection:
+        """Preview the context with more boxes, each `(name, owner, content)`, and then updates."""
 
-    def branch(self, events: list[Event]) -> "Aggregate":
-        """Give the state that more events would lead to. Hold `lock` for as long as it is used."""
-        self._projector.catch_up()
-        twin = copy(self)
-        twin.ledger = self.ledger.branch(events)
-        twin.derived = {}
-        twin._projector = self._projector.branch(twin.ledger)
-        twin._usage = copy(self._count_usage())
-        return twin
+        def decide(draft: Draft) -> None:
+            for box in require_list(boxes, "boxes"):
+                if not isinstance(box, tuple | list) or len(box) != 3:
+                    raise InvalidInputError("each of boxes must be (name, owner, content)")
+                draft.create_box(*box)
+            changes = {} if updates is None else require_mapping(updates, "updates")
+            for box_id in sorted(require_count(key, "a box ID") for key in changes):
+                draft.update_box(box_id, changes[box_id])
 
-    def _count_usage(self) -> UsageTotals:
-        self._usage.add(self.ledger.receipts[self._usage.calls :], self.pricing)
-        return self._usage
+        return self._preview(decide, times.time_text(recorded_at, "recorded_at"))
+
+    def projection_with_box_representations(
+        self, desired: Mapping[BoxId, BoxRepresentation]
+    ) -> ContextProjection:
+        """Preview what `Session.apply_box_representations` would give."""
+        return self._preview(lambda draft: draft.apply_representations(desired), "preview")
+
+    def at(self, event_id: EventId) -> "Chatend":
+        """Give a detached copy as of an event. At 0 it is empty."""
+        if require_count(event_id, "event_id") >= self.next_id:
+            raise NotFoundError(f"event {event_id} does not exist")
+        return Chatend(self._ledger.at(event_id))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give the whole state as JSON, in the form that the Rust implementation uses."""
+        with self._ledger.lock:
+            return {
+                "metadata": _json(SessionMetadata, self.metadata),
+                "nextId": self.next_id,
+                "events": _json(list[Event], self._ledger.events),
+                "boxes": _json(dict[BoxId, BoxState], dict(self.boxes)),
+                "pending": _json(dict[str, PendingKind], self._ledger.pending),
+                "tools": _json(dict[str, ToolState], dict(self.tools)),
+                "toolLayouts": dict(self.tool_layouts),
+                "sourceTerminated": self.source_terminated,
+                "historyIngressStarted": self.history_ingress_started,
+                "completedSessionObject": self.completed_session_object,
+            }
+
+    def __repr__(self) -> str:
+        return f"<Chatend {self.metadata.session_id} with {self.next_id - 1} events>"
+
+    @property
+    def _ledger(self) -> Ledger:
+        return self._lease.get()
+
+    def _now(self) -> str:
+        if self._clock:
+            return self._clock()
+        # An upload has no time of its own.
+        recorded = (event.recorded_at for event in reversed(self._ledger.events))
+        text = next(filter(None, recorded), self.metadata.created_at)
+        return times.format_time(moment) if (moment := times.parse(text)) else text
+
+    @validating
+    def _preview(self, decide: Callable[[Draft], object], recorded_at: str) -> ContextProjection:
+        with (ledger := self._ledger).lock:
+            decide(draft := Draft(ledger, recorded_at))
+            self.status()  # The branch then starts from a text and prices that are up to date.
+            return ledger.branch(draft.events).view(RenderedText).projection(self._now())
+
+
+def _json(kind: Any, subject: object) -> Any:
+    return adapter(kind).dump_python(subject, mode="json")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from kcode_session_history.domain.chatend.events import ProviderReceipt
+from kcode_session_history.domain.chatend.events import Event, ProviderReceipt
 from kcode_session_history.domain.checks import require_text
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.values import MAX_COUNT, Count, Json, Text, Value, value
@@ -91,7 +91,6 @@ class Pricing:
 class UsageTotals:
     """Running sums over receipts."""
 
-    calls: int = 0
     non_cached_input_tokens: int = 0
     cached_input_tokens: int = 0
     thinking_tokens: int = 0
@@ -99,13 +98,12 @@ class UsageTotals:
     usd_nanos: int = 0
     unpriced_calls: int = 0
 
-    def add(self, receipts: Iterable[ProviderReceipt], pricing: Pricing) -> None:
-        """Count more receipts. If the estimator raises, its receipt is not counted at all."""
-        for receipt in receipts:
+    def add(self, events: Iterable[Event], pricing: Pricing) -> None:
+        """Count the receipts among some events."""
+        for receipt in (event.kind for event in events if type(event.kind) is ProviderReceipt):
             data = receipt.provider_data if isinstance(receipt.provider_data, dict) else {}
             tokens = _tokens(receipt, data)
             price = pricing.price(data, _duration(data) or tokens or Unavailable())
-            self.calls += 1
             self.usd_nanos += price or 0
             self.unpriced_calls += price is None
             if tokens:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from kcode_session_history.domain.chatend import events as kinds
-from kcode_session_history.domain.chatend.box_machine import next_phase
 from kcode_session_history.domain.chatend.boxes import (
     BoxContent,
     BoxOwner,
@@ -26,6 +25,7 @@ from kcode_session_history.domain.checks import (
     require_text,
 )
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+from kcode_session_history.domain.machines import next_box_phase
 from kcode_session_history.domain.values import unchecked
 
 trusted_box_created = unchecked(kinds.BoxCreated)
@@ -189,7 +189,7 @@ class Draft:
     def _move(self, change: kinds.BoxChange) -> None:
         """Take a box through its machine. The ledger's own box is left alone."""
         box = self.box(change.box_id)
-        self._phases[box.id] = next_phase(box.id, box.phase, change.trigger)
+        self._phases[box.id] = next_box_phase(box.id, box.phase, change.trigger)
 
     def _admit_call(self, kind: kinds.ToolInvoked | kinds.ToolCompleted) -> None:
         if refusal := self.calls.refusal(kind):

@@ -1,15 +1,17 @@
-"""Evolve: folds events into the ledger, the mutable state behind a `Chatend`.
+"""The ledger: the mutable state inside a `Chatend`, and the fold that builds it from events.
 
-Replay is tolerant. Only an event that cannot be given a meaning is refused here; the stricter
-rules for new events are in `decide`.
+Replay is tolerant. It refuses only an event that cannot be given a meaning. The stricter rules for
+new events are in `decide`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, field, replace
+from threading import RLock
+from typing import Any, Self, TypeVar
 
 from kcode_session_history.domain.chatend import events as kinds
-from kcode_session_history.domain.chatend.box_machine import next_phase
 from kcode_session_history.domain.chatend.boxes import (
     BoxContent,
     BoxOwner,
@@ -20,6 +22,7 @@ from kcode_session_history.domain.chatend.boxes import (
     Representation,
     Summarized,
 )
+from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.chatend.events import (
     BoxChange,
     BoxCreated,
@@ -37,7 +40,10 @@ from kcode_session_history.domain.errors import (
     NotFoundError,
 )
 from kcode_session_history.domain.json_values import FrozenList
+from kcode_session_history.domain.machines import next_box_phase
 from kcode_session_history.domain.values import unchecked
+
+V = TypeVar("V", bound="View")
 
 _hydrated = unchecked(Hydrated)
 _dehydrated = unchecked(Dehydrated)
@@ -79,11 +85,32 @@ class Box:
         )
 
 
-@dataclass(slots=True)
-class Ledger:
-    """All that a session's events add up to."""
+class View(ABC):
+    """Something that is derived from one ledger's events. Get one with `Ledger.view`."""
 
-    metadata: SessionMetadata
+    def __init__(self, ledger: "Ledger") -> None:
+        self.ledger = ledger
+        self.position = 0
+        """The number of events that the view has taken in."""
+
+    @abstractmethod
+    def apply(self, events: list[Event]) -> None:
+        """Take in the events after `position`. The ledger has applied them already."""
+
+    def branch(self, ledger: "Ledger") -> Self:
+        """Copy this view for a branch of its ledger. The containers' members are shared."""
+        twin = copy(self)
+        vars(twin).update(_containers_of(self), ledger=ledger)
+        return twin
+
+
+@dataclass(eq=False)
+class Ledger:
+    """What a session's events add up to. Hold `lock` to read it while another thread writes."""
+
+    initial_metadata: SessionMetadata
+    pricing: Pricing = field(default_factory=Pricing)
+    metadata: SessionMetadata = field(init=False)
     events: list[Event] = field(default_factory=list)
     boxes: dict[BoxId, Box] = field(default_factory=dict)
     stale: set[BoxId] = field(default_factory=set)
@@ -92,11 +119,42 @@ class Ledger:
     layouts: dict[str, list[BoxId]] = field(default_factory=dict)
     calls: OpenCalls = field(default_factory=OpenCalls)
     submitted_tokens: dict[str, int] = field(default_factory=dict)
-    receipts: list[kinds.ProviderReceipt] = field(default_factory=list)
     anchor: kinds.ProviderReceipt | None = None
+    """The newest receipt that counted its input. Token estimates are calibrated by it."""
     source_terminated: bool = False
     history_ingress_started: bool = False
     completed_session_object: str | None = None
+    views: dict[type, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.metadata = self.initial_metadata
+        self.lock = RLock()
+
+    @property
+    def length(self) -> int:
+        """The number of events."""
+        return len(self.events)
+
+    def apply(self, events: Iterable[Event]) -> Self:
+        """Fold in events that are already stored. One that has no meaning here is damage."""
+        with self.lock:
+            _evolve(self, events)
+        return self
+
+    def view(self, kind: type[V]) -> V:
+        """Return a view that is up to date. A view does no work until somebody asks for it."""
+        with self.lock:
+            # It is taken out meanwhile, so that an exception leaves no half-updated view behind.
+            view: V = self.views.pop(kind, None) or kind(self)
+            if view.position < len(self.events):
+                view.apply(self.events[view.position :])
+                view.position = len(self.events)
+            self.views[kind] = view
+            return view
+
+    def at(self, length: int) -> "Ledger":
+        """Replay the first events into a new ledger."""
+        return Ledger(self.initial_metadata, self.pricing).apply(self.events[:length])
 
     def box(self, box_id: BoxId) -> Box:
         """Get a box that must exist."""
@@ -113,31 +171,25 @@ class Ledger:
         object.__setattr__(self.metadata, "effective_context_tokens", effective_context_tokens)
 
     def branch(self, events: list[Event]) -> "Ledger":
-        """Give a short-lived ledger with more events. It shares the boxes that they leave alone."""
-        twin = replace(self, **{name: getattr(self, name).copy() for name in _CONTAINERS})
-        twin.tool_boxes = {tool: ids.copy() for tool, ids in self.tool_boxes.items()}
-        touched = {event.kind.box_id for event in events if isinstance(event.kind, BoxChange)}
-        for box_id in touched & self.boxes.keys():
-            box = self.boxes[box_id]
-            twin.boxes[box_id] = replace(box, occurrences=box.occurrences.copy())
-        evolve(twin, events)
-        return twin
+        """Return a ledger with more events. It is valid only until this one changes."""
+        with self.lock:
+            twin = copy(self)
+            vars(twin).update(_containers_of(self), calls=self.calls.copy())
+            twin.tool_boxes = {tool: ids.copy() for tool, ids in self.tool_boxes.items()}
+            twin.views = {kind: self.view(kind).branch(twin) for kind in list(self.views)}
+            touched = {event.kind.box_id for event in events if isinstance(event.kind, BoxChange)}
+            for box_id in touched & self.boxes.keys():
+                box = self.boxes[box_id]
+                twin.boxes[box_id] = replace(box, occurrences=box.occurrences.copy())
+            return twin.apply(events)
 
 
-_CONTAINERS = (
-    "events",
-    "boxes",
-    "stale",
-    "pending",
-    "layouts",
-    "calls",
-    "submitted_tokens",
-    "receipts",
-)
+def _containers_of(owner: object) -> dict[str, Any]:
+    """Copy the attributes that are lists, dicts or sets."""
+    return {name: it.copy() for name, it in vars(owner).items() if type(it) in (list, dict, set)}
 
 
-def evolve(ledger: Ledger, events: Iterable[Event]) -> None:
-    """Apply events in order. One that has no meaning here is damage."""
+def _evolve(ledger: Ledger, events: Iterable[Event]) -> None:
     for event in events:
         kind = event.kind
         if type(kind) is BoxCreated:
@@ -152,7 +204,7 @@ def evolve(ledger: Ledger, events: Iterable[Event]) -> None:
                 if isinstance(kind, BoxChange):
                     _change_box(ledger, event.id, kind)
                 else:
-                    _note_fact(ledger, kind)
+                    _apply_other(ledger, kind)
             except (ConflictError, InvalidInputError, NotFoundError) as error:
                 raise CorruptionError(f"event {event.id} cannot be replayed: {error}") from None
         ledger.events.append(event)
@@ -171,7 +223,7 @@ def check_layout(layout: kinds.ToolLayoutChanged, find: Callable[[BoxId], Box]) 
 
 def _change_box(ledger: Ledger, event_id: EventId, change: BoxChange) -> None:
     box = ledger.box(change.box_id)
-    box.phase = next_phase(box.id, box.phase, change.trigger)
+    box.phase = next_box_phase(box.id, box.phase, change.trigger)
     box.occurrences.append(event_id)
     match change:
         case kinds.CanonicalUpdated():
@@ -190,17 +242,15 @@ def _change_box(ledger: Ledger, event_id: EventId, change: BoxChange) -> None:
         ledger.stale.discard(box.id)
 
 
-def _note_fact(ledger: Ledger, kind: EventKind) -> None:
+def _apply_other(ledger: Ledger, kind: EventKind) -> None:
     match kind:
         case kinds.ToolInvoked() | kinds.ToolCompleted():
             ledger.calls.track(kind)
         case kinds.InferenceSubmitted(raw_estimated_input_tokens=raw):
             tokens = kind.estimated_input_tokens if raw is None else raw
             ledger.submitted_tokens[kind.manifest_hash] = tokens
-        case kinds.ProviderReceipt():
-            ledger.receipts.append(kind)
-            if kind.input_tokens is not None:
-                ledger.anchor = kind
+        case kinds.ProviderReceipt() if kind.input_tokens is not None:
+            ledger.anchor = kind
         case kinds.PendingAllocated():
             ledger.pending[kind.pending_id] = kind.resource
         case kinds.ToolLayoutChanged():

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import GetCoreSchemaHandler
-from pydantic_core import CoreSchema, core_schema
+from pydantic_core import CoreSchema, core_schema, to_json
 
-from kcode_session_history.domain.checks import require_text
+from kcode_session_history.domain.checks import adapter, require_text
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.values import Count, Json, Text, Value, value
 
@@ -80,3 +80,33 @@ class SessionMetadata(Value):
     created_at: Text
     effective_context_tokens: Count
     channel: Json = None
+
+
+def read_metadata(stored: object) -> SessionMetadata:
+    """Read stored metadata, which may have unknown keys. It may raise `ValidationError`."""
+    metadata: SessionMetadata = adapter(SessionMetadata).validate_json(
+        to_json(stored), extra="ignore"
+    )
+    return metadata
+
+
+_KINDS = {
+    "conversation": SessionKind.CONVERSATION,
+    "telegram": SessionKind.TELEGRAM,
+    "telegram-group": SessionKind.TELEGRAM_GROUP,
+    "free-time": SessionKind.SELF_TIME,
+    "audio": SessionKind.AUDIO_INGRESS,
+    "history-ingress": SessionKind.HISTORY_INGRESS,
+}
+_TYPES = {kind: session_type for session_type, kind in _KINDS.items()}
+
+
+def kind_of(session_type: str) -> SessionKind:
+    """Give the Chatend kind that a session type stands for."""
+    spelt_as_kind = (kind for kind in _TYPES if kind.name == session_type)
+    return _KINDS.get(session_type) or next(spelt_as_kind, SessionKind.other(session_type))
+
+
+def type_of(kind: SessionKind) -> str:
+    """Give the session type that a Chatend kind stands for."""
+    return _TYPES.get(kind, kind.name)

@@ -9,7 +9,11 @@ from pydantic.alias_generators import to_camel
 from kcode_session_history.domain.chatend.boxes import Summarized
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
-from kcode_session_history.domain.chatend.tokens import byte_length, calibrated_tokens
+from kcode_session_history.domain.chatend.tokens import (
+    byte_length,
+    calibrated_tokens,
+    context_limit,
+)
 from kcode_session_history.domain.values import Items
 
 MARKER = "[box updated]"
@@ -111,10 +115,10 @@ class Footer:
     estimated_tokens: int
 
 
-def footer(ledger: Ledger, body_bytes: int, stale: str, now: str, limit: int) -> Footer:
+def footer(ledger: Ledger, body_bytes: int, stale: str, now: str) -> Footer:
     """Write the footer. It states the estimate of a text that includes that very number."""
     before = f"[stale boxes: {stale or 'none'}]\n[current time: {now}]\n[current context size: "
-    after = f" | max context size: {limit}]"
+    after = f" | max context size: {context_limit(ledger.metadata)}]"
     fixed = body_bytes + byte_length(before) + len(after)
     for digits in count(1):
         estimate = calibrated_tokens(ledger, fixed + digits)

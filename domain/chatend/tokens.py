@@ -1,10 +1,26 @@
 """Token estimates: four bytes a token, calibrated by what the provider last counted."""
 
 from kcode_session_history.domain.chatend.ledger import Ledger
+from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.errors import InvalidInputError
 
 ESTIMATED_BYTES_PER_TOKEN = 4
 """The UTF-8 bytes that the raw estimate takes for one token."""
+
+
+LIVE_PERCENT = 70
+INGRESS_START_PERCENT = 75
+INGRESS_PERCENT = 100
+
+_INGRESS_KINDS = (SessionKind.HISTORY_INGRESS.name, SessionKind.AUDIO_INGRESS.name)
+
+
+def context_limit(metadata: SessionMetadata, percent: int | None = None) -> int:
+    """Return a share of the context size: by default, the limit of this kind of session."""
+    if percent is None:
+        is_ingress = metadata.kind.name in _INGRESS_KINDS and not metadata.kind.is_other
+        percent = INGRESS_PERCENT if is_ingress else LIVE_PERCENT
+    return metadata.effective_context_tokens * percent // 100
 
 
 def byte_length(text: str) -> int:

@@ -3,12 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-from pydantic_core import to_json
-
-from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.checks import adapter, require_mapping
-from kcode_session_history.domain.control.records import SessionRecord
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.json_values import FrozenDict, freeze, freeze_parsed
 
@@ -26,27 +22,6 @@ OWNED_KEYS = frozenset(
 SNAPSHOT_KEYS = frozenset(
     {"boxes", "events", "context", "sessionStatus", "transcript", "chatendText"}
 )
-
-_KINDS = {
-    "conversation": SessionKind.CONVERSATION,
-    "telegram": SessionKind.TELEGRAM,
-    "telegram-group": SessionKind.TELEGRAM_GROUP,
-    "free-time": SessionKind.SELF_TIME,
-    "audio": SessionKind.AUDIO_INGRESS,
-    "history-ingress": SessionKind.HISTORY_INGRESS,
-}
-_TYPES = {kind: session_type for session_type, kind in _KINDS.items()}
-
-
-def kind_of(session_type: str) -> SessionKind:
-    """Give the Chatend kind that a session type stands for."""
-    spelt_as_kind = (kind for kind in _TYPES if kind.name == session_type)
-    return _KINDS.get(session_type) or next(spelt_as_kind, SessionKind.other(session_type))
-
-
-def type_of(kind: SessionKind) -> str:
-    """Give the session type that a Chatend kind stands for."""
-    return _TYPES.get(kind, kind.name)
 
 
 def first_state(
@@ -81,32 +56,6 @@ def without_snapshots(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(ingress := kept.get("historyIngress"), Mapping):
         return FrozenDict(kept, historyIngress=_strip(ingress))
     return kept
-
-
-def stored_metadata(record: SessionRecord) -> SessionMetadata | None:
-    """Get the metadata for replay, if the record has any that can be read."""
-    stored = record.state.get("chatendMetadata")
-    try:
-        metadata: SessionMetadata = adapter(SessionMetadata).validate_json(
-            to_json(stored), extra="ignore"
-        )
-    except ValidationError:
-        return None
-    return metadata
-
-
-def session_type(record: SessionRecord) -> str | None:
-    """Get the session's type, if the record has one."""
-    found = record.state.get("sessionType")
-    return found if isinstance(found, str) else None
-
-
-def kinds_of(record: SessionRecord) -> set[SessionKind]:
-    """Give the kinds that the record's type and its metadata stand for."""
-    kinds = {kind_of(session_type(record) or "conversation")}
-    if metadata := stored_metadata(record):
-        kinds.add(metadata.kind)
-    return kinds
 
 
 def _strip(state: Mapping[str, Any]) -> FrozenDict:

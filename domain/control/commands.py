@@ -6,11 +6,10 @@ from typing import Any
 
 from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.domain.control.machines import CommandMachine
 from kcode_session_history.domain.control.records import CommandStatus, SessionCommand
 from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.errors import ConflictError
-from kcode_session_history.domain.machines import advance
+from kcode_session_history.domain.machines import CommandMachine, advance
 from kcode_session_history.domain.times import format_exact_time
 
 

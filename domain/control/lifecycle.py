@@ -8,13 +8,12 @@ from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMe
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control import checkpoints
 from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.domain.control.machines import LifecycleMachine
 from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
 from kcode_session_history.domain.control.retry import RetryPolicy
 from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.json_values import FrozenList
-from kcode_session_history.domain.machines import advance
+from kcode_session_history.domain.machines import LifecycleMachine, advance
 from kcode_session_history.domain.times import format_exact_time, instant
 
 MAX_DIAGNOSTIC_LENGTH = 1000
@@ -74,10 +73,7 @@ def check_due(record: SessionRecord, now: datetime, action: str) -> None:
 
 def is_autonomous(record: SessionRecord) -> bool:
     """Tell whether a session may complete without ingress."""
-    return (
-        SessionKind.SELF_TIME in checkpoints.kinds_of(record)
-        or checkpoints.session_type(record) == "wakeup"
-    )
+    return SessionKind.SELF_TIME in record.kinds or record.session_type == "wakeup"
 
 
 def begin(

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from kcode_session_history.domain.checks import require_filled
-from kcode_session_history.domain.control import checkpoints
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
 from kcode_session_history.domain.control.state import Key, idempotency_keys
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
@@ -44,14 +43,13 @@ def filled_in(
     receipt: CompletionReceipt, record: SessionRecord, now: datetime
 ) -> CompletionReceipt:
     """Add what the session's record knows, so that replays still find it afterwards."""
-    start_id = record.state.get("startIdempotencyId")
     return receipt.changed(
         session_id=record.id,
-        session_type=receipt.session_type or checkpoints.session_type(record),
+        session_type=receipt.session_type or record.session_type,
         created_at=receipt.created_at or record.started_at,
         committed_at=receipt.committed_at or format_exact_time(now),
         ingress_source=record.state.get("ingressSource"),
-        start_idempotency_id=start_id if isinstance(start_id, str) else None,
+        start_idempotency_id=record.start_idempotency_id,
         forked_from=record.state.get("forkedFrom"),
     )
 

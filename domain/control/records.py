@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Generic, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
+from kcode_session_history.domain.chatend.metadata import (
+    SessionKind,
+    SessionMetadata,
+    kind_of,
+    read_metadata,
+)
 from kcode_session_history.domain.json_values import FrozenDict
 from kcode_session_history.domain.values import (
     NOTHING,
@@ -114,6 +120,30 @@ class SessionRecord(Record):
     completing: Flag = omitted_when(False)
     """Whether the ingress work is done and only the archiving is left."""
 
+    @property
+    def metadata(self) -> SessionMetadata | None:
+        """The metadata that the log is replayed with, if the record has any that can be read."""
+        try:
+            return read_metadata(self.state.get("chatendMetadata"))
+        except ValidationError:
+            return None
+
+    @property
+    def session_type(self) -> str | None:
+        """The session's type, such as `conversation`."""
+        return _text(self.state.get("sessionType"))
+
+    @property
+    def start_idempotency_id(self) -> str | None:
+        """The idempotency ID that `start` was given."""
+        return _text(self.state.get("startIdempotencyId"))
+
+    @property
+    def kinds(self) -> set[SessionKind]:
+        """The kinds that the type and the metadata stand for. In old records they can differ."""
+        metadata, typed = self.metadata, kind_of(self.session_type or "conversation")
+        return {typed, metadata.kind} if metadata else {typed}
+
 
 class SessionCommand(CamelRecord):
     """Something that a client asked a session to do."""
@@ -180,5 +210,8 @@ class Created(Generic[T]):
 
 def source_idempotency_id(source: object) -> str | None:
     """Get the idempotency ID out of an `ingressSource`."""
-    found = source.get("idempotencyId") if isinstance(source, Mapping) else None
+    return _text(source.get("idempotencyId")) if isinstance(source, Mapping) else None
+
+
+def _text(found: object) -> str | None:
     return found if isinstance(found, str) else None

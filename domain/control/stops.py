@@ -4,7 +4,6 @@ from datetime import datetime
 from typing import Any
 
 from kcode_session_history.domain.chatend.metadata import SessionKind
-from kcode_session_history.domain.control import checkpoints
 from kcode_session_history.domain.control.records import (
     Phase,
     SessionCommand,
@@ -23,7 +22,7 @@ _TURN_COMMANDS = ("message", "retry")
 def default_scope(record: SessionRecord) -> StopScope:
     """Choose what a stop button should mean for this session."""
     if record.phase is Phase.ACTIVE:
-        kinds = checkpoints.kinds_of(record)
+        kinds = record.kinds
         if SessionKind.SELF_TIME in kinds:
             return StopScope.SELF_TIME_RUN
         if kinds <= _INTERACTIVE:

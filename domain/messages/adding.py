@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.boxes import BoxOwner, trusted_content
 from kcode_session_history.domain.chatend.decide import Draft, trusted_box_created
 from kcode_session_history.domain.chatend.events import (
@@ -23,11 +22,7 @@ from kcode_session_history.domain.messages import packing
 from kcode_session_history.domain.messages.entries import Entry
 from kcode_session_history.domain.messages.formats import dialects
 from kcode_session_history.domain.messages.parts import Call, Reading, Result
-from kcode_session_history.domain.messages.transcript import (
-    TOOL_INSTANCE,
-    Transcript,
-    transcript_of,
-)
+from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE, Transcript
 from kcode_session_history.domain.values import NOTHING
 
 _BOXES = {
@@ -96,10 +91,11 @@ def add_message(
     return box_id
 
 
-def pop_messages(draft: Draft, aggregate: Aggregate, count: int | None) -> list[Any]:
+def pop_messages(draft: Draft, count: int | None) -> list[Any]:
     """Retire the newest messages. Their open calls close, and the calls that they answered open."""
     count = None if count is None else require_count(count, "count")
-    with transcript_of(aggregate) as transcript:
+    with draft.ledger.lock:
+        transcript = draft.ledger.view(Transcript)
         popped = {box_id: transcript.entries[box_id] for box_id in transcript.box_ids(count)}
         for box_id in popped:
             draft.add(BoxRetired(box_id=box_id))

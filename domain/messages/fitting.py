@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from kcode_session_history.domain.chatend import events as kinds
-from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.tokens import context_limit
 from kcode_session_history.domain.checks import require_count, require_text
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.messages.formats.dialects import require_format
@@ -53,13 +53,13 @@ class Fitting:
 
     def __init__(
         self,
-        aggregate: Aggregate,
+        ledger: Ledger,
         now: str,
         limit: int | None,
         format: str | None,
         image_tokens: int,
     ) -> None:
-        self._aggregate, self._now = aggregate, now
+        self._ledger, self._now = ledger, now
         self._limit = None if limit is None else require_count(limit, "limit")
         self._format = None if format is None else require_format(format)
         self._image_tokens = require_count(image_tokens, "image_tokens")
@@ -71,7 +71,7 @@ class Fitting:
         summaries: dict[tuple[BoxId, EventId], str | None] = {}
 
         def ask(box: Box) -> str | None:
-            with self._aggregate.lock:
+            with self._ledger.lock:
                 state = box.snapshot()
             answer = summarize(state)
             text = "" if answer is None else require_text(answer, "a summary")
@@ -104,15 +104,15 @@ class Fitting:
         return result
 
     def _plan(self) -> "_Plan":
-        aggregate = self._aggregate
-        with aggregate.lock:
+        ledger = self._ledger
+        with ledger.lock:
             gauge: Gauge = (
-                TextGauge(aggregate, self._now)
+                TextGauge(ledger, self._now)
                 if self._format is None
-                else MessageGauge(aggregate, self._format, self._image_tokens)
+                else MessageGauge(ledger, self._format, self._image_tokens)
             )
-            limit = aggregate.active_limit() if self._limit is None else self._limit
-            return _Plan(aggregate.ledger, gauge, limit)
+            limit = context_limit(ledger.metadata) if self._limit is None else self._limit
+            return _Plan(ledger, gauge, limit)
 
 
 class _Plan:

@@ -1,30 +1,29 @@
 """Measures what is sent: the rendered text, or the messages in a format."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
-from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.boxes import Dehydrated, Summarized
 from kcode_session_history.domain.chatend.identifiers import BoxId
-from kcode_session_history.domain.chatend.ledger import Box
+from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.projection import MARKER, SEPARATOR, item_text, shown_body
 from kcode_session_history.domain.chatend.tokens import (
     ESTIMATED_BYTES_PER_TOKEN,
     byte_length,
     raw_tokens,
 )
+from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
 from kcode_session_history.domain.messages.export import Export
-from kcode_session_history.domain.messages.transcript import transcript_of
+from kcode_session_history.domain.messages.transcript import Transcript
 
 IMAGE_TOKENS = 1600
 """What an image, a file or a sound is taken to cost, unless the caller knows better."""
 
 _HIDDEN = Dehydrated(0)
-_BRACKET = 1  # each message is counted with the comma, or the closing bracket, after it
+BRACKET = 1  # each message is counted with the comma, or the closing bracket, after it
 
 
 class Gauge(Protocol):
-    """The size of a context, and what each box adds to it. Make one under the aggregate's lock."""
+    """The size of a context, and what each box adds to it. Make one under the ledger's lock."""
 
     partners: dict[BoxId, BoxId]
     """The boxes that can only be shortened together."""
@@ -42,17 +41,18 @@ class Gauge(Protocol):
 class TextGauge:
     """Measures the rendered text."""
 
-    def __init__(self, aggregate: Aggregate, now: str) -> None:
+    def __init__(self, ledger: Ledger, now: str) -> None:
         self.partners: dict[BoxId, BoxId] = {}
-        self._aggregate, self._now = aggregate, now
+        self._ledger, self._now = ledger, now
 
     def tokens(self, saved: int = 0) -> int:
         """Estimate the text, were it `saved` bytes shorter."""
-        return self._aggregate.footer(self._now, -saved).estimated_tokens
+        with self._ledger.lock:
+            return self._ledger.view(RenderedText).footer(self._now, -saved).estimated_tokens
 
     def sizes(self) -> dict[BoxId, int]:
         """Give the bytes of each active box."""
-        boxes = self._aggregate.ledger.boxes.values()
+        boxes = self._ledger.boxes.values()
         return {box.id: byte_length(item_text(box)) for box in boxes if box.phase != "retired"}
 
     def short_size(self, box: Box, summary: str | None) -> int:
@@ -60,33 +60,19 @@ class TextGauge:
         return byte_length(item_text(_shortened(box, summary))) + len(MARKER + SEPARATOR)
 
 
-@dataclass(frozen=True, slots=True)
-class Weight:
-    """The bytes of some messages as JSON, and the media in them, whose bytes are left out."""
-
-    size: int
-    media: int
-
-    @classmethod
-    def of(cls, export: Export) -> "Weight":
-        """Weigh all that is sent."""
-        sizes = [entry.size(export.format) for entry in export.entries()]
-        return cls(_BRACKET + sum(size for size, _ in sizes), sum(media for _, media in sizes))
-
-
 class MessageGauge:
     """Measures the messages in a format."""
 
-    def __init__(self, aggregate: Aggregate, format: str, image_tokens: int) -> None:
-        with transcript_of(aggregate) as transcript:
-            export = Export(transcript, format)
-            self._entries = transcript.entries.copy()
+    def __init__(self, ledger: Ledger, format: str, image_tokens: int) -> None:
+        transcript = ledger.view(Transcript)
+        export = Export(transcript, format)
+        self._entries = transcript.entries.copy()
         self.partners = export.partners
         self._format, self._export = format, export
         self._image_size = image_tokens * ESTIMATED_BYTES_PER_TOKEN
         self._hidden_bodies: dict[int, str] = {}
         self._sizes: dict[BoxId, int] = {}
-        self._total = _BRACKET
+        self._total = BRACKET
         for entry in export.entries():
             size, media = entry.size(format)
             self._sizes[entry.box_id] = size = size + media * self._image_size
@@ -94,7 +80,7 @@ class MessageGauge:
         self._sizes.pop(0, None)
         self._counted = 0
         # The provider's last count holds what no message does, such as the tools' definitions.
-        anchor = aggregate.ledger.anchor
+        anchor = ledger.anchor
         match anchor and anchor.provider_data:
             case {"sent": {"format": sent_as, "bytes": int(size), "media": int(media)}} if (
                 anchor and sent_as == format

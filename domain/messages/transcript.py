@@ -5,16 +5,15 @@ A box is worked out again only after an event names it, and only when somebody r
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Reversible
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice, product
 from operator import call
 from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain.chatend import events as kinds
-from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.events import Event
 from kcode_session_history.domain.chatend.identifiers import BoxId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.ledger import Box, Ledger, View
 from kcode_session_history.domain.chatend.projection import hydrated_body, shown_body
 from kcode_session_history.domain.messages import packing
 from kcode_session_history.domain.messages.entries import Entry, Message, Words
@@ -41,15 +40,14 @@ def _records_of_words() -> Iterator[tuple[str, tuple[str, str]]]:
 _WORDS = dict(_records_of_words())
 
 
-class Transcript:
+class Transcript(View):
     """One ledger's entries, in the order in which their boxes were made."""
 
     def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
         self.entries: dict[BoxId, Entry] = {}
         self.outcomes: dict[tuple[BoxId, str], Result] = {}
         """The results of the calls that an event closed with no message, by box and call ID."""
-        self._ledger = ledger
-        self._seen = 0
         self._hides_reasoning = False
         self._copiers: dict[BoxId, Any] = {}
         """What copies each stored message. One is made when it is first needed."""
@@ -75,10 +73,10 @@ class Transcript:
             (cast(MessageFormat, name) for name in names if name in dialects.DIALECTS), None
         )
 
-    def catch_up(self) -> None:
-        """Take in the ledger's new events."""
+    def apply(self, events: list[Event]) -> None:
+        """Work out again the boxes that the new events name."""
         touched: dict[BoxId, None] = {}
-        for event in self._ledger.events[self._seen :]:
+        for event in events:
             kind = event.kind
             if type(kind) is kinds.BoxCreated or isinstance(kind, kinds.BoxChange):
                 touched[kind.box_id] = None
@@ -87,7 +85,7 @@ class Transcript:
         # A new entry is only unlinked after one that is, so an append rarely walks the others.
         newest = _newest(self.entries.values(), 1 if touched else 0)
         relink = any(entry.hides_reasoning or entry.unlinked for entry in newest)
-        for box in map(self._ledger.boxes.__getitem__, touched):
+        for box in map(self.ledger.boxes.__getitem__, touched):
             if old := self.entries.get(box.id):
                 relink = self._hides_reasoning or relink
             if box.phase != "retired":
@@ -98,7 +96,6 @@ class Transcript:
                 self._uncopied.discard(box.id)
         if relink:
             self._relink()
-        self._seen = len(self._ledger.events)
 
     def _put(self, entry: Entry) -> Entry:
         self.entries[entry.box_id] = entry
@@ -117,7 +114,7 @@ class Transcript:
 
     def _message(self, box: Box) -> Entry | None:
         """Read a box's message. An update that brings only text keeps the first one's shape."""
-        first = self._ledger.events[box.id - 1].kind
+        first = self.ledger.events[box.id - 1].kind
         assert isinstance(first, kinds.BoxCreated)
         content = first.content
         if (record := packing.record_of(content)) is None:
@@ -147,7 +144,7 @@ class Transcript:
             if entry.hides_reasoning:
                 hidden = self._hides_reasoning = True
             elif entry.unlinked != (hidden := hidden and follows and not entry.is_reasoning):
-                linked = self._put(self._entry(self._ledger.boxes[entry.box_id]))
+                linked = self._put(self._entry(self.ledger.boxes[entry.box_id]))
                 if hidden:
                     item = openai_responses.unlinked(linked.item)
                     loose = Message(entry.box_id, openai_responses.read(item), entry.format, item)
@@ -163,17 +160,6 @@ class Transcript:
                 self.outcomes.pop((box_id, call_id), None)
         elif (caller := self._callers.pop(call_id, None)) and _box_named_in(kind.outcome) is None:
             self.outcomes[caller, call_id] = _result(call_id, kind.outcome)
-
-
-@contextmanager
-def transcript_of(aggregate: Aggregate) -> Iterator[Transcript]:
-    """Use an aggregate's transcript, up to date, while no event can be applied."""
-    with aggregate.lock:
-        transcript = aggregate.derived.get(Transcript)
-        if transcript is None:
-            transcript = aggregate.derived[Transcript] = Transcript(aggregate.ledger)
-        transcript.catch_up()
-        yield transcript
 
 
 def _newest(values: Reversible[T], count: int | None) -> Iterable[T]:

@@ -7,7 +7,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from kcode_session_history.domain.chatend import events as kinds
-from kcode_session_history.domain.chatend.aggregate import Aggregate
 from kcode_session_history.domain.chatend.cost import (
     Pricing,
     ProviderCostEstimate,
@@ -18,13 +17,14 @@ from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.projection import SEPARATOR, item_text
 from kcode_session_history.domain.chatend.tokens import byte_length, raw_tokens
+from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
 from kcode_session_history.domain.checks import coerce, require_count, require_filled, validating
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.domain.messages.adding import as_json
 from kcode_session_history.domain.messages.export import Export
 from kcode_session_history.domain.messages.formats.dialects import require_format
-from kcode_session_history.domain.messages.gauges import Weight
-from kcode_session_history.domain.messages.transcript import transcript_of
+from kcode_session_history.domain.messages.gauges import BRACKET
+from kcode_session_history.domain.messages.transcript import Transcript
 
 # After these alone, the past is the present without its newest boxes.
 _ADDITIONS = (
@@ -89,25 +89,24 @@ def read_usage(given: object, model: str | None, pricing: Pricing) -> Usage:
 
 def add_receipt(
     draft: Draft,
-    aggregate: Aggregate,
     usage: Usage,
     now: str,
     format: str | None,
     sent_at: EventId | None,
 ) -> EventId:
     """Add a receipt with the size that the context had after the event `sent_at`."""
-    ledger = aggregate.ledger
+    ledger = draft.ledger
     if sent_at is None:
         sent_at = _before_reply(ledger)
     elif require_count(sent_at, "sent_at") > len(ledger.events):
         raise NotFoundError(f"event {sent_at} does not exist")
     later = [event.kind for event in ledger.events[sent_at:]]
     if not all(isinstance(kind, _ADDITIONS) for kind in later):
-        past = Aggregate(aggregate.initial_metadata, aggregate.pricing)
-        aggregate, later = past.apply(ledger.events[:sent_at]), []
+        ledger, later = ledger.at(sent_at), []
     added = (ledger.boxes[kind.box_id] for kind in later if isinstance(kind, kinds.BoxCreated))
     growth = sum(byte_length(item_text(box) + SEPARATOR) for box in added)
-    size = aggregate.footer(now, -growth).context_bytes
+    with ledger.lock:
+        size = ledger.view(RenderedText).footer(now, -growth).context_bytes
     return draft.add(
         kinds.ProviderReceipt(
             manifest_hash=f"event-{sent_at}",
@@ -115,18 +114,20 @@ def add_receipt(
             output_tokens=usage.output_tokens,
             context_bytes=size,
             raw_context_tokens=raw_tokens(size),
-            provider_data=usage.data | _sent(aggregate, format, sent_at),
+            provider_data=usage.data | _sent(ledger, format, sent_at),
         )
     )
 
 
-def _sent(aggregate: Aggregate, format: str | None, sent_at: EventId) -> dict[str, Any]:
+def _sent(ledger: Ledger, format: str | None, sent_at: EventId) -> dict[str, Any]:
     """Weigh the messages that were sent: in the format given, or else in the newest one's."""
-    with transcript_of(aggregate) as transcript:
+    with ledger.lock:
+        transcript = ledger.view(Transcript)
         if format is None and (format := transcript.newest_format()) is None:
             return {}
-        weight = Weight.of(Export(transcript, require_format(format), until=sent_at))
-    return {"sent": {"format": format, "bytes": weight.size, "media": weight.media}}
+        sent = Export(transcript, require_format(format), until=sent_at).entries()
+        size, media = map(sum, zip((BRACKET, 0), *(it.size(format) for it in sent), strict=True))
+    return {"sent": {"format": format, "bytes": size, "media": media}}
 
 
 def _before_reply(ledger: Ledger) -> EventId:

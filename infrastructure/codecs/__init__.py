@@ -1,1 +1,8 @@
 """The stored formats. No other code knows their bytes, and no codec does I/O."""
+
+from kcode_session_history.application.ports.mappers import Codecs
+from kcode_session_history.infrastructure.codecs.archive_document import ArchiveDocument
+from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+
+CODECS = Codecs(LogMapper(), JournalMapper(), ArchiveDocument())

@@ -14,7 +14,7 @@ from itertools import accumulate
 from eventsourcing.persistence import StoredEvent
 from pydantic_core import from_json, to_json
 
-from kcode_session_history.application.ports import LOG_FORMAT_VERSION, LogHeader
+from kcode_session_history.application.ports.streams import LOG_FORMAT_VERSION, LogHeader
 from kcode_session_history.domain.errors import CorruptionError, UnsupportedFormatError
 
 MAGIC = b"KSESSIONLOG\n"

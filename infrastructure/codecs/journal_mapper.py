@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
 from eventsourcing.persistence import StoredEvent
 from pydantic import Field, TypeAdapter, ValidationError
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from kcode_session_history.application.streams import Codec
+from kcode_session_history.application.ports.mappers import JournalCodec
 from kcode_session_history.domain.checks import describe, require_record_size
 from kcode_session_history.domain.control.checkpoints import SNAPSHOT_KEYS
 from kcode_session_history.domain.control.records import (
@@ -18,7 +19,7 @@ from kcode_session_history.domain.control.records import (
     SessionRecord,
     StopRequest,
 )
-from kcode_session_history.domain.control.state import SNAPSHOT, ControlEvent, ForeignRecord
+from kcode_session_history.domain.control.state import SNAPSHOT, ControlEvent, ForeignRecord, Key
 from kcode_session_history.domain.errors import CorruptionError
 
 TOPIC = "control"
@@ -54,6 +55,17 @@ _UNSETTLED_WORD = re.compile(
     f'"(?:{"|".join([Phase.INGRESS_IN_PROGRESS, *SNAPSHOT_KEYS])})"'.encode()
 )
 _COMPACTED = re.compile(rb'\{[^{]*"event":"%b"' % SNAPSHOT.encode())
+_STRING = rb'\s*:\s*("(?:[^"\\]|\\.){1,1530}")'  # an ID is 255 bytes, each escaped in 6 at most
+# The kind of key, what marks a line that has one, and the key's own name.
+_PLACES = [
+    (kind, marker, re.compile(name + _STRING))
+    for kind, marker, name in (
+        ("start", b"", b'"startIdempotencyId"'),
+        ("source", b'"ingressSource"', b'"idempotencyId"'),
+        ("command", b'"session_command"', b'"id"'),
+        ("stop", b'"session_stop"', b'"id"'),
+    )
+]
 
 
 def is_settled(records: Sequence[bytes]) -> bool:
@@ -66,7 +78,7 @@ def is_settled(records: Sequence[bytes]) -> bool:
     return len(records) < 2 or all(map(_COMPACTED.match, records))
 
 
-class JournalMapper(Codec[ControlEvent, ControlEvent]):
+class JournalMapper(JournalCodec):
     """The control record format of every store."""
 
     def to_stored_event(self, domain_event: ControlEvent) -> StoredEvent:
@@ -91,3 +103,12 @@ class JournalMapper(Codec[ControlEvent, ControlEvent]):
             return ControlEvent(session_id, version, "", "", ForeignRecord(stored_event.state))
         name = line.get("event", line["kind"])
         return ControlEvent(session_id, version, name, line.get("recordedAt", ""), line["value"])
+
+    def keys_in(self, raw_journal: bytes) -> list[Key]:
+        keys: dict[Key, None] = {}
+        for line in raw_journal.splitlines():
+            for kind, marker, pattern in _PLACES:
+                for text in pattern.findall(line) if marker in line else ():
+                    with suppress(ValueError):
+                        keys[Key(kind, from_json(text))] = None
+        return list(keys)

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from kcode_session_history.application.streams import LogCodec, LogEntry
+from kcode_session_history.application.ports.mappers import LogCodec, LogEntry
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.events import (
     BoxCreated,

@@ -14,7 +14,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
-from kcode_session_history.application.ports import Listing
+from kcode_session_history.application.ports.catalog import Listing
 from kcode_session_history.domain.control.state import Key
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError

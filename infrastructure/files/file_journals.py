@@ -14,7 +14,7 @@ from uuid import UUID, uuid4
 
 from eventsourcing.persistence import StoredEvent
 
-from kcode_session_history.application.ports import Journals
+from kcode_session_history.application.ports.streams import Journals
 from kcode_session_history.domain.errors import StorageError, SyncFailedError
 from kcode_session_history.infrastructure.codecs import journal_lines
 from kcode_session_history.infrastructure.codecs.journal_mapper import TOPIC
@@ -23,7 +23,7 @@ from kcode_session_history.infrastructure.files.intents import Intents
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 from kcode_session_history.infrastructure.files.scratch import write_whole
-from kcode_session_history.infrastructure.stored_events import check_follows, narrow
+from kcode_session_history.infrastructure.stored_events import TailRecorder, check_follows
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class _JournalCursor:
             self.ends.append(self.end)
 
 
-class FileJournals(Journals):
+class FileJournals(TailRecorder, Journals):
     """Its callers hold the session's lock."""
 
     def __init__(self, files: Files, layout: Layout, feed: Announcements, intents: Intents) -> None:
@@ -95,28 +95,16 @@ class FileJournals(Journals):
         )
         cursor.add(lines)
 
-    def select_events(
-        self,
-        originator_id: UUID | str,
-        *,
-        gt: int | None = None,
-        lte: int | None = None,
-        desc: bool = False,
-        limit: int | None = None,
-    ) -> Sequence[StoredEvent]:
+    def read_after(self, originator_id: UUID | str, version: int) -> Sequence[StoredEvent]:
         session_id = str(originator_id)
         try:
             with self._files.open(self._layout.journal(session_id)) as fd:
-                records = self._scan(session_id, fd, gt or 0)
+                records = self._scan(session_id, fd, version)
         except MissingFileError:
             self.forget(session_id)
             return []
         first = self._cursors[session_id].version - len(records) + 1
-        events = [
-            StoredEvent(originator_id, version, TOPIC, record)
-            for version, record in enumerate(records, first)
-        ]
-        return narrow(events, lte, desc, limit)
+        return [StoredEvent(session_id, at, TOPIC, it) for at, it in enumerate(records, first)]
 
     def raw_journal(self, session_id: str) -> bytes:
         with suppress(MissingFileError), self._files.open(self._layout.journal(session_id)) as fd:

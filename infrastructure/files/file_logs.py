@@ -10,14 +10,18 @@ from uuid import UUID
 
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
-from kcode_session_history.application.ports import LogHeader, LogInfo, Logs
+from kcode_session_history.application.ports.streams import LogHeader, LogInfo, Logs
 from kcode_session_history.domain.errors import ConflictError, NotFoundError
 from kcode_session_history.infrastructure.codecs import frames
 from kcode_session_history.infrastructure.codecs.log_mapper import TOPIC
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 from kcode_session_history.infrastructure.files.scratch import Scratch
-from kcode_session_history.infrastructure.stored_events import LightEvent, check_follows, narrow
+from kcode_session_history.infrastructure.stored_events import (
+    LightEvent,
+    TailRecorder,
+    check_follows,
+)
 
 
 @dataclass(slots=True)
@@ -59,7 +63,7 @@ class _LazyEvents(Sequence[StoredEvent]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
 
-class FileLogs(Logs):
+class FileLogs(TailRecorder, Logs):
     """Keeps no file open between calls, and reads only what it has not seen."""
 
     def __init__(self, files: Files, layout: Layout, on_create: Callable[[str], None]) -> None:
@@ -106,23 +110,15 @@ class FileLogs(Logs):
         except MissingFileError:
             raise self._missing(session_id) from None
 
-    def select_events(
-        self,
-        originator_id: UUID | str,
-        *,
-        gt: int | None = None,
-        lte: int | None = None,
-        desc: bool = False,
-        limit: int | None = None,
-    ) -> Sequence[StoredEvent]:
-        session_id, known = str(originator_id), gt or 0
+    def read_after(self, originator_id: UUID | str, version: int) -> Sequence[StoredEvent]:
+        session_id = str(originator_id)
         try:
             with self._files.locked(self._layout.log(session_id)) as fd:
-                cursor, payloads = self._scan(session_id, fd, known)
+                cursor, payloads = self._scan(session_id, fd, version)
                 self._settle(session_id, fd, cursor.end)
         except MissingFileError:
             return []
-        return narrow(_LazyEvents(originator_id, known + 1, payloads), lte, desc, limit)
+        return _LazyEvents(originator_id, version + 1, payloads)
 
     def info(self, session_id: str) -> LogInfo:
         try:

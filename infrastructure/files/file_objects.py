@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from hashlib import sha256
 
-from kcode_session_history.application.ports import LOG_FORMAT_VERSION, ObjectInfo, StagedObject
+from kcode_session_history.application.ports.blobs import ObjectInfo, StagedObject
+from kcode_session_history.application.ports.streams import LOG_FORMAT_VERSION
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.checks import MAX_RECORD_BYTES
 from kcode_session_history.domain.errors import CorruptionError, UnsupportedFormatError

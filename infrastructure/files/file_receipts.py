@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from kcode_session_history.application.ports import Position
+from kcode_session_history.application.ports.catalog import Position
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.control.state import Key
 from kcode_session_history.infrastructure.codecs import receipt_lines

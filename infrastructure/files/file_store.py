@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from threading import Lock, local
 
-from kcode_session_history.application.ports import Store
+from kcode_session_history.application import logger
+from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.chatend.events import allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.checks import is_plain_id
@@ -18,9 +19,8 @@ from kcode_session_history.domain.errors import (
     StorageError,
     UnsupportedFormatError,
 )
-from kcode_session_history.infrastructure.codecs import journal_lines
+from kcode_session_history.infrastructure.codecs import CODECS, journal_lines
 from kcode_session_history.infrastructure.codecs.journal_mapper import is_settled
-from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
 from kcode_session_history.infrastructure.files import scratch
 from kcode_session_history.infrastructure.files.announcements import Announcements, FileCatalog
 from kcode_session_history.infrastructure.files.disk import Disk
@@ -31,7 +31,7 @@ from kcode_session_history.infrastructure.files.file_objects import FileObjects
 from kcode_session_history.infrastructure.files.file_receipts import FileReceipts
 from kcode_session_history.infrastructure.files.intents import Intents
 from kcode_session_history.infrastructure.files.layout import JOURNAL, Layout, SessionFiles
-from kcode_session_history.infrastructure.files.operations import Files, MissingFileError, logger
+from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 
 _CLAIMANT = ".claimant"
 
@@ -193,7 +193,7 @@ class FileStore(Store):
 
     def remove_strays(self, session_id: str, found: SessionFiles) -> None:
         """Remove the object files that no event refers to. A damaged or lost log keeps all."""
-        decode = LogMapper().to_domain_event
+        decode = CODECS.log.to_domain_event
         exists, layout = self.files.exists, self.layout
         with suppress(CorruptionError, UnsupportedFormatError), self.lock(session_id):
             if exists(layout.journal(session_id)) and not exists(layout.log(session_id)):

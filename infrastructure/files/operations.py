@@ -1,7 +1,6 @@
 """Durable file operations, built on the disk's system calls. Failures are `StorageError`s."""
 
 import errno
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,14 +8,14 @@ from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from kcode_session_history.application.ports import CHUNK_BYTES
+from kcode_session_history.application import logger
+from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.domain.errors import StorageError, SyncFailedError
 from kcode_session_history.infrastructure.files.disk import Disk
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-logger = logging.getLogger("kcode_session_history")
 
 _NOT_OURS_TO_SYNC = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL)
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from hashlib import sha256
 
-from kcode_session_history.application.ports import ObjectInfo, StagedObject
+from kcode_session_history.application.ports.blobs import ObjectInfo, StagedObject
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.checks import require_id
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from threading import RLock
 from typing import Any
 
-from kcode_session_history.application.ports import Listing, Position
+from kcode_session_history.application.ports.catalog import Listing, Position
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.records import (
     CompletionReceipt,

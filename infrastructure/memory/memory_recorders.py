@@ -1,70 +1,60 @@
-"""Logs and journals on `eventsourcing`'s in-memory recorder."""
+"""Logs and journals as lists in memory. The stock in-memory recorder cannot delete a stream."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from threading import RLock
 from typing import Any
 from uuid import UUID
 
 from eventsourcing.persistence import IntegrityError, StoredEvent
-from eventsourcing.popo import POPOAggregateRecorder
 
-from kcode_session_history.application.ports import Journals, LogHeader, LogInfo, Logs
+from kcode_session_history.application.ports.streams import Journals, LogHeader, LogInfo, Logs
 from kcode_session_history.domain.errors import ConflictError, NotFoundError
-from kcode_session_history.infrastructure.stored_events import check_follows, narrow
-
-_DELETED = StoredEvent("", 0, "", b"")
+from kcode_session_history.infrastructure.stored_events import TailRecorder, check_follows
 
 
-class _Recorder(POPOAggregateRecorder):
-    """Adds deletion, gapless versions, and reads that cost only what they return."""
+class _ListRecorder(TailRecorder):
+    """Keeps each stream as a list with no gaps in its versions."""
 
-    def select_events(
-        self,
-        originator_id: UUID | str,
-        *,
-        gt: int | None = None,
-        lte: int | None = None,
-        desc: bool = False,
-        limit: int | None = None,
-    ) -> Sequence[StoredEvent]:
-        with self._database_lock:
-            index = self._stored_events_index.get(str(originator_id), {})
-            first = max((gt or 0) + 1, next(iter(index), 1))
-            versions = range(first, self._version(originator_id) + 1)
-            events = [self._stored_events[index[version]] for version in versions]
-        return narrow(events, lte, desc, limit)
+    def __init__(self) -> None:
+        self._streams: dict[str, list[StoredEvent]] = {}
+        self._streams_lock = RLock()
+
+    def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
+        if stored_events:
+            session_id = str(stored_events[0].originator_id)
+            with self._streams_lock:
+                known = self._streams.get(session_id)
+                check_follows(stored_events, known[-1].originator_version if known else 0)
+                self._streams.setdefault(session_id, []).extend(stored_events)
+
+    def read_after(self, originator_id: UUID | str, version: int) -> Sequence[StoredEvent]:
+        with self._streams_lock:
+            known = self._streams.get(str(originator_id), [])
+            start = bisect_right(known, version, key=lambda event: event.originator_version)
+            return known[start:]
 
     def session_ids(self) -> set[str]:
-        with self._database_lock:
-            return {str(name) for name, index in self._stored_events_index.items() if index}
+        return set(self._streams)
 
     def delete(self, session_id: str) -> None:
-        with self._database_lock:
-            for row in self._stored_events_index.pop(session_id, {}).values():
-                self._stored_events[row] = _DELETED
-
-    def _version(self, session_id: UUID | str) -> int:
-        return next(reversed(self._stored_events_index.get(str(session_id), {})), 0)
-
-    def _assert_uniqueness(self, stored_events: Sequence[StoredEvent], **_: Any) -> None:
-        if stored_events:
-            check_follows(stored_events, self._version(stored_events[0].originator_id))
+        self._streams.pop(session_id, None)
 
 
-class MemoryJournals(_Recorder, Journals):
+class MemoryJournals(_ListRecorder, Journals):
     """The control journals."""
 
     def replace(self, events: Sequence[StoredEvent]) -> None:
-        with self._database_lock:
-            self._assert_uniqueness(events)
-            self.delete(str(events[0].originator_id))
-            self._update_table(events)
+        with self._streams_lock:
+            self.insert_events(events)
+            self._streams[str(events[0].originator_id)] = list(events)
 
     def raw_journal(self, session_id: str) -> bytes:
         return b"\n".join(event.state for event in self.select_events(session_id))
 
 
-class MemoryLogs(_Recorder, Logs):
+class MemoryLogs(_ListRecorder, Logs):
     """The session logs."""
 
     def __init__(self, lock: Callable[[str], AbstractContextManager[object]]) -> None:

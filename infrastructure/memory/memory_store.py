@@ -7,7 +7,7 @@ from threading import Lock, RLock
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
-from kcode_session_history.application.ports import Store
+from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import CompletionReceipt

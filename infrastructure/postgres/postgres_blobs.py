@@ -13,7 +13,7 @@ from typing import NamedTuple
 from uuid import UUID, uuid4
 
 from kcode_session_history.application.object_data import drain
-from kcode_session_history.application.ports import CHUNK_BYTES, ObjectInfo, StagedObject
+from kcode_session_history.application.ports.blobs import CHUNK_BYTES, ObjectInfo, StagedObject
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.checks import require_id
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from kcode_session_history.application.ports import Listing, Position
+from kcode_session_history.application.ports.catalog import Listing, Position
 from kcode_session_history.domain.checks import describe, require_record_size
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.records import (

@@ -9,7 +9,7 @@ from eventsourcing.persistence import IntegrityError, StoredEvent
 from eventsourcing.postgres import PostgresAggregateRecorder
 from psycopg.sql import SQL, Identifier
 
-from kcode_session_history.application.ports import Journals, LogHeader, LogInfo, Logs
+from kcode_session_history.application.ports.streams import Journals, LogHeader, LogInfo, Logs
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
 from kcode_session_history.infrastructure.postgres.database import Database
 from kcode_session_history.infrastructure.postgres.presence import Claims

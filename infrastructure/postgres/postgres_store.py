@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 
-from kcode_session_history.application.ports import Store
+from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import CompletionReceipt

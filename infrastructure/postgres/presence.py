@@ -9,7 +9,7 @@ from threading import Lock
 from typing import NamedTuple
 from uuid import uuid4
 
-from kcode_session_history.application.ports import Listing
+from kcode_session_history.application.ports.catalog import Listing
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.domain.errors import StorageError

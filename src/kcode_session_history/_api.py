@@ -1,10 +1,10 @@
 """The names of the package's top level. They load when the first of them is used."""
 
-from kcode_session_history.application.commands import CommandClaim
-from kcode_session_history.application.listing import Health, SessionSummary
 from kcode_session_history.application.object_data import ObjectStream, StoredObject
-from kcode_session_history.application.ports import Archive
-from kcode_session_history.application.reading import SessionView
+from kcode_session_history.application.ports.blobs import Archive
+from kcode_session_history.application.services.command_queue import CommandClaim
+from kcode_session_history.application.services.queries import SessionView
+from kcode_session_history.application.services.summaries import Health, SessionSummary
 from kcode_session_history.application.session import Session
 from kcode_session_history.application.worker import (
     IngressError,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from kcode_session_history.application.listing import SessionSummary
+from kcode_session_history.application.services.summaries import SessionSummary
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.boxes import BoxOwner
 from kcode_session_history.domain.control.records import Phase

@@ -1,6 +1,7 @@
 """The Chatend: events, boxes, and the exact model input that they give."""
 
 from kcode_session_history.application.session import Session
+from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.boxes import (
     BoxContent,
     BoxOwner,
@@ -66,7 +67,6 @@ from kcode_session_history.domain.chatend.projection import (
     ProjectionItem,
     SessionStatus,
 )
-from kcode_session_history.domain.chatend.state import Chatend
 from kcode_session_history.domain.chatend.tokens import ESTIMATED_BYTES_PER_TOKEN, estimate_tokens
 from kcode_session_history.domain.chatend.tool_slots import ToolSlot, ToolSlotInput, ToolState
 from kcode_session_history.domain.messages.fitting import FitResult, Summarizer

@@ -11,23 +11,24 @@ from typing import Any, NamedTuple
 from eventsourcing.persistence import StoredEvent
 
 from kcode_session_history.application.object_data import drain
-from kcode_session_history.application.ports import Listing, LogHeader, Store
+from kcode_session_history.application.ports.catalog import Listing
+from kcode_session_history.application.ports.store import Store
+from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.domain.chatend.events import allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.checks import is_plain_id
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
-from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from kcode_session_history.infrastructure.codecs import CODECS
 from kcode_session_history.wiring import open_store
 
 __all__ = ["CopyReport", "copy_store"]
 
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
 
-_decode_event = LogMapper().to_domain_event
-_decode_record = JournalMapper().to_domain_event
+_decode_event = CODECS.log.to_domain_event
+_decode_record = CODECS.journal.to_domain_event
 
 
 @dataclass(slots=True)

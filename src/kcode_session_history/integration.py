@@ -4,21 +4,19 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kcode_session_history.application import archives
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.log_cache import LogCache
-from kcode_session_history.application.ports import LogHeader
+from kcode_session_history.application.ports.streams import LogHeader
+from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.session import Session
-from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.cost import (
     Pricing,
     ProviderCostEstimator,
     ProviderCostSummary,
     UsageTotals,
 )
-from kcode_session_history.domain.chatend.events import ProviderReceipt
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
-from kcode_session_history.domain.chatend.state import Chatend
 from kcode_session_history.domain.checks import (
     check_storable,
     coerce,
@@ -28,7 +26,7 @@ from kcode_session_history.domain.checks import (
 )
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.times import Clock
-from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from kcode_session_history.infrastructure.codecs import CODECS
 from kcode_session_history.infrastructure.files import scratch
 from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.files.layout import LOG, Layout
@@ -100,18 +98,17 @@ def replay(
     Nothing is written, and no object is opened.
     """
     metadata = coerce(SessionMetadata, metadata)
-    codec = LogMapper()
     if isinstance(log, bytes | Mapping):
-        archive = archives.parse_archive(log)
-        header, events = archive.get("header"), archives.archived_events(archive, codec)
+        header, stored, _ = CODECS.archive.decode(log)
     else:
         store, session_id = _store_at(log, read_only=True)
-        events = map(codec.to_domain_event, store.logs.select_events(session_id))
+        stored = store.logs.select_events(session_id)
         header = store.logs.info(session_id).header.to_dict()
     expected = LogHeader(metadata.session_id, metadata.created_at).to_dict()
     if not isinstance(header, Mapping) or any(header.get(key) != expected[key] for key in expected):
         raise InvalidInputError("the metadata's session_id and created_at must match the log's")
-    return Chatend(Aggregate(metadata, Pricing(default_provider_model, estimator)).apply(events))
+    ledger = Ledger(metadata, Pricing(default_provider_model, estimator))
+    return Chatend(ledger.apply(map(CODECS.log.to_domain_event, stored)))
 
 
 def legacy_provider_cost_summary_for_archive(
@@ -120,12 +117,9 @@ def legacy_provider_cost_summary_for_archive(
     estimator: ProviderCostEstimator,
 ) -> ProviderCostSummary:
     """Sum an archive's cost, pricing the receipts that have none. The archive is not changed."""
-    events = archives.archived_events(archives.parse_archive(archive), LogMapper())
+    events = map(CODECS.log.to_domain_event, CODECS.archive.decode(archive).events)
     totals = UsageTotals()
-    totals.add(
-        (event.kind for event in events if isinstance(event.kind, ProviderReceipt)),
-        Pricing(default_provider_model, estimator),
-    )
+    totals.add(events, Pricing(default_provider_model, estimator))
     return ProviderCostSummary(totals.usd_nanos, totals.unpriced_calls)
 
 

@@ -5,21 +5,10 @@ Subclass `Store`, pass one to `SessionHistory(store)`, and run `testing.StoreCon
 
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
-from kcode_session_history.application.ports import (
-    Archive,
-    Catalog,
-    Journals,
-    Listing,
-    LogHeader,
-    LogInfo,
-    Logs,
-    ObjectInfo,
-    Objects,
-    Position,
-    Receipts,
-    StagedObject,
-    Store,
-)
+from kcode_session_history.application.ports.blobs import Archive, ObjectInfo, Objects, StagedObject
+from kcode_session_history.application.ports.catalog import Catalog, Listing, Position, Receipts
+from kcode_session_history.application.ports.store import Store
+from kcode_session_history.application.ports.streams import Journals, LogHeader, LogInfo, Logs
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.state import Control, Key

@@ -7,15 +7,15 @@ from typing import Self, TypedDict, Unpack
 from uuid import UUID, uuid4
 
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.history import History
-from kcode_session_history.application.ports import Archive, Store
+from kcode_session_history.application.history import HistoryFacade
+from kcode_session_history.application.ports.blobs import Archive
+from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.chatend.cost import Pricing, ProviderCostEstimator
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control.retry import RetryPolicy
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.times import Clock
-from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from kcode_session_history.infrastructure.codecs import CODECS
 from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 
@@ -58,8 +58,7 @@ def make_backend(store: Store, settings: Settings) -> Backend:
         raise InvalidInputError("archive must have the methods put and read")
     return Backend(
         store,
-        LogMapper(),
-        JournalMapper(),
+        CODECS,
         clock=settings.get("clock"),
         ids=settings.get("ids") or uuid4,
         retry_policy=settings.get("retry_policy") or RetryPolicy(),
@@ -114,7 +113,7 @@ def _open_postgres(url: str, *, read_only: bool) -> Store:
     return PostgresStore(url, read_only=read_only)
 
 
-class SessionHistory(History):
+class SessionHistory(HistoryFacade):
     """A store of agent sessions. Any number of threads and processes may share one.
 
     Use `open` or `in_memory`; the constructor is for a `Store` of your own.
@@ -124,7 +123,6 @@ class SessionHistory(History):
         try:
             cache = require_count(settings.get("cache_bytes", DEFAULT_CACHE_BYTES), "cache_bytes")
             super().__init__(make_backend(store, settings), cache)
-            self._start_up()
         except BaseException:
             store.close()
             raise

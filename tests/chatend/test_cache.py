@@ -5,20 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from kcode_session_history import (
-    ConflictError,
-    CorruptionError,
-    InvalidInputError,
-    SessionHistory,
-)
+from kcode_session_history import ConflictError, CorruptionError, InvalidInputError, SessionHistory
 from kcode_session_history.chatend import Note
-from tests.chatend.support import (
-    METADATA,
-    SESSION_ID,
-    USER,
-    created,
-    write_log,
-)
+from tests.chatend.support import METADATA, SESSION_ID, USER, created, write_log
 
 
 def names(session):

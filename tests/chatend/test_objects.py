@@ -16,7 +16,7 @@ from kcode_session_history import (
     SessionHistory,
     StorageError,
 )
-from kcode_session_history.application import open_log
+from kcode_session_history.application.repositories import stored_log
 from kcode_session_history.chatend import MAX_OBJECT_BYTES, Note, ObjectMetadata
 from tests.chatend.support import peak_memory, snapshot, stored
 
@@ -146,7 +146,7 @@ def test_only_an_object_can_be_read(session):
 
 
 def test_the_limit_holds_for_all_of_a_sessions_objects_together(open_history, session, monkeypatch):
-    monkeypatch.setattr(open_log, "MAX_OBJECT_BYTES", 10)
+    monkeypatch.setattr(stored_log, "MAX_OBJECT_BYTES", 10)
     session.stage_object(b"123456", media_type="a/b")
     reopened = open_history().open_session(session.id)
     endless = Source(*[b"x"] * 99)

@@ -141,7 +141,9 @@ def test_start_up_removes_stray_objects_but_no_upload_in_progress(tmp_path):
         for path in strays:
             path.write_bytes(b"left over")
 
-        with history._store.objects.stage(session_id, [b"data"], "a", "text/plain") as staged:
+        with history._backend.store.objects.stage(
+            session_id, [b"data"], "a", "text/plain"
+        ) as staged:
             SessionHistory.open(tmp_path).close()
             assert not any(path.exists() for path in strays)
             staged.place(2, "a")

@@ -94,7 +94,7 @@ def test_a_sound_store_is_counted(store):
 def test_every_store_can_be_verified(history, session):
     history.finish(history.create_session(effective_context_tokens=1000).id)
     session.stage_object(b"data", media_type="text/plain")
-    report = verify(history._store)
+    report = verify(history._backend.store)
     assert report.ok
     assert (report.sessions, report.objects, report.receipts, report.archived) == (1, 1, 1, 2)
 

@@ -11,10 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kcode_session_history import CompletionReceipt, CorruptionError, UnsupportedFormatError
-from kcode_session_history.application.ports import LogHeader
-from kcode_session_history.infrastructure.codecs import frames, journal_lines, receipt_lines
-from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from kcode_session_history.application.ports.streams import LogHeader
+from kcode_session_history.infrastructure.codecs import CODECS, frames, journal_lines, receipt_lines
 from kcode_session_history.infrastructure.files import file_objects
 
 TYPED = (CorruptionError, UnsupportedFormatError)
@@ -38,7 +36,7 @@ def parse_log(data):
     assert start <= found.end <= len(data)
     if found.damage:
         raise found.damage
-    return [LogMapper().to_domain_event(StoredEvent("s", 1, "", it)) for it in found.payloads]
+    return [CODECS.log.to_domain_event(StoredEvent("s", 1, "", it)) for it in found.payloads]
 
 
 def parse_journal(data):
@@ -46,7 +44,7 @@ def parse_journal(data):
     assert found.end <= len(data)
     if found.damage:
         raise found.damage
-    return [JournalMapper().to_domain_event(StoredEvent("s", 1, "", it)) for it in found.records]
+    return [CODECS.journal.to_domain_event(StoredEvent("s", 1, "", it)) for it in found.records]
 
 
 def parse_object(data):

@@ -5,12 +5,7 @@ from threading import Event, Timer
 
 import pytest
 
-from kcode_session_history import (
-    CompletionReceipt,
-    ConflictError,
-    InvalidInputError,
-    StorageError,
-)
+from kcode_session_history import CompletionReceipt, ConflictError, InvalidInputError, StorageError
 from kcode_session_history.chatend import BoxOwner, ToolInvoked
 from tests.lifecycle.support import active, claimed, command, pending, race, refused, stop
 

@@ -19,6 +19,7 @@ from kcode_session_history import (
     StopScope,
 )
 from kcode_session_history.chatend import SessionKind, SessionMetadata
+from kcode_session_history.domain.chatend.metadata import kind_of, type_of
 from kcode_session_history.domain.control import checkpoints, commands, lifecycle, receipts, stops
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import source_idempotency_id
@@ -410,12 +411,12 @@ def test_a_bad_state_is_named():
 def test_the_first_state_holds_what_replay_needs():
     state = dict(checkpoints.first_state(METADATA, "chat", {"a": 1}, startIdempotencyId="i"))
     stored = {**state.pop("chatendMetadata"), "fromTheFuture": 1}
-    assert checkpoints.stored_metadata(record(state={"chatendMetadata": stored})) == METADATA
-    assert checkpoints.stored_metadata(record(state={"chatendMetadata": {"kind": 1}})) is None
+    assert record(state={"chatendMetadata": stored}).metadata == METADATA
+    assert record(state={"chatendMetadata": {"kind": 1}}).metadata is None
     owned = {"sessionId": "s", "sessionType": "chat", "startedAt": "then"}
     assert state == {"a": 1, "startIdempotencyId": "i", **owned}
     for name in ("free-time", "history-ingress", "chat"):
-        assert checkpoints.type_of(checkpoints.kind_of(name)) == name
+        assert type_of(kind_of(name)) == name
 
 
 def test_a_receipt_keeps_every_way_to_its_session():

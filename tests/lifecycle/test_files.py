@@ -12,6 +12,7 @@ from kcode_session_history import (
     SessionHistory,
     StorageError,
 )
+from kcode_session_history.application.services.ingress import IngressService
 from kcode_session_history.chatend import BoxOwner
 from kcode_session_history.infrastructure.files import announcements
 from kcode_session_history.infrastructure.files.disk import Disk
@@ -197,7 +198,7 @@ def test_a_requeue_that_cannot_be_written_fails_neither_the_open_nor_a_claim(
 ):
     waiting, _ = pending(on_files), claimed(on_files)
     die(on_files)
-    monkeypatch.setattr(SessionHistory, "_requeued", lambda *_: full())
+    monkeypatch.setattr(IngressService, "_requeued", lambda *_: full())
     with SessionHistory.open(data) as history:
         assert history.start_ingress(waiting) == history.next_ingress()
 
@@ -208,7 +209,7 @@ def test_the_feed_stays_small_and_hides_no_write(on_files, data, monkeypatch, wr
     with SessionHistory.open(data, read_only=True) as poller:
         for count in range(1, 23):
             command(on_files, active(on_files))
-            assert os.path.getsize(on_files._store.layout.feed) < 300
+            assert os.path.getsize(on_files._backend.store.layout.feed) < 300
             if count % writes_between_polls == 0:
                 assert len(poller.command_heads()) == count
 
@@ -241,4 +242,4 @@ def test_sessions_that_others_complete_do_not_pile_up_in_memory():
             id = active(writer)
             lister.summaries(phase="active")
             writer.finish(id)
-        assert len(lister._digests._digests) < 64
+        assert len(lister._listing._digests._digests) < 64

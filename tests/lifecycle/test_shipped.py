@@ -8,8 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from kcode_session_history.cli import main
-from kcode_session_history.domain.chatend.box_machine import BoxMachine
-from kcode_session_history.domain.control.machines import CommandMachine, LifecycleMachine
+from kcode_session_history.domain.machines import BoxMachine, CommandMachine, LifecycleMachine
 from tests.lifecycle.support import active, command, stop
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from kcode_session_history import InvalidInputError
 from kcode_session_history.chatend import ToolCompleted
-from kcode_session_history.domain.messages.documents import read_document
+from kcode_session_history.importing.documents import read_document
 from tests.messages.samples import FORMATS, assistant, call, result, user
 
 CHAT, RESPONSES, ANTHROPIC = FORMATS

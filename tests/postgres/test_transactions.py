@@ -185,7 +185,7 @@ def test_of_racing_writers_each_position_goes_to_one(open_history, session):
 
 
 def test_a_transaction_that_wrote_to_a_log_can_lock_it_while_a_thread_waits(history, session):
-    store = history._store
+    store = history._backend.store
     with ThreadPoolExecutor(1) as thread, store.transaction():
         store.logs.seal(session.id, 0)
         waiter = thread.submit(history.get, session.id)

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from kcode_session_history import Phase, SessionHistory
 from kcode_session_history._reports import edges
 from kcode_session_history.chatend import BoxOwner, Note, ToolInvoked
-from kcode_session_history.domain.control.machines import LifecycleMachine
+from kcode_session_history.domain.machines import LifecycleMachine
 from kcode_session_history.http import create_app
 from tests.web.scenes import DATA, HOSTILE, chat, damage, fail, long_chat
 

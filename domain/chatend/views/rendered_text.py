@@ -1,24 +1,34 @@
-"""Keeps the model input up to date without rebuilding it.
+"""The model input as text, kept up to date without being rebuilt.
 
 The events are cut into runs of equal length, and each run's text is kept joined. A new event
-extends the last run, and spoils only the run where its box last stood and those where its tool's
-layout is shown. Nothing is done until somebody reads, so an append costs nothing here.
+extends the last run. It invalidates only the run where its box stood before, and the runs where its
+tool's layout is shown.
 """
 
 from bisect import bisect_left
-from copy import copy
 from dataclasses import dataclass
 
-from kcode_session_history.domain.chatend.events import BoxChange, BoxCreated, ToolLayoutChanged
+from kcode_session_history.domain.chatend.events import (
+    BoxChange,
+    BoxCreated,
+    Event,
+    ToolLayoutChanged,
+)
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.ledger import Box, Ledger, View
 from kcode_session_history.domain.chatend.projection import (
     MARKER,
     SEPARATOR,
+    ContextProjection,
+    Footer,
     ProjectionItem,
+    SessionStatus,
+    footer,
     item_text,
 )
-from kcode_session_history.domain.chatend.tokens import byte_length, raw_tokens
+from kcode_session_history.domain.chatend.tokens import byte_length, context_limit, raw_tokens
+from kcode_session_history.domain.chatend.views.spending import Spending
+from kcode_session_history.domain.json_values import FrozenList
 
 _RUN = 32
 
@@ -38,33 +48,57 @@ class _Layout:
     shown_at: EventId
 
 
-class RenderedText:
-    """The body of one ledger's model input. Call `catch_up` before reading."""
+class RenderedText(View):
+    """The exact model input and its sizes. Hold the ledger's lock while you use it."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._seen = 0
+        super().__init__(ledger)
         self._runs: list[_Run] = []
         self._texts: list[str] = []
         self._groups: dict[str | None, _Layout] = {}
-        self.size = 0
-        self.hidden_size = 0
-        self.stale_text = ""
+        self._size = 0
+        self._hidden_size = 0
+        self._stale_text = ""
 
-    def branch(self, ledger: Ledger) -> "RenderedText":
-        """Carry this work over to a branch of the ledger."""
-        twin = copy(self)
-        twin._ledger = ledger
-        twin._runs, twin._texts = self._runs.copy(), self._texts.copy()
-        twin._groups = self._groups.copy()
-        return twin
+    def render(self, now: str) -> str:
+        """Return the model input, which is joined in one copy."""
+        return "".join([*self._texts, self.footer(now).text])
 
-    def render(self, footer: str) -> str:
-        """Join the body and a footer, in one copy."""
-        return "".join([*self._texts, footer])
+    def footer(self, now: str, growth: int = 0) -> Footer:
+        """Return the footer and the estimate, as they would be with `growth` more bytes of body."""
+        return footer(self.ledger, self._size + growth, self._stale_text, now)
 
-    def items(self) -> list[ProjectionItem]:
-        """List the items in the order of the text."""
+    def status(self, now: str) -> SessionStatus:
+        """Return the sizes and the usage, without building the text."""
+        current, usage = self.footer(now), self.ledger.view(Spending).totals()
+        hydrated = footer(self.ledger, self._size + self._hidden_size, "", now)
+        return SessionStatus(
+            current_context_tokens=current.estimated_tokens,
+            fully_hydrated_context_tokens=hydrated.estimated_tokens,
+            context_limit_tokens=context_limit(self.ledger.metadata),
+            current_context_bytes=current.context_bytes,
+            cached_input_tokens=usage.cached_input_tokens,
+            non_cached_input_tokens=usage.non_cached_input_tokens,
+            thinking_tokens=usage.thinking_tokens,
+            output_tokens=usage.output_tokens,
+            estimated_cost_usd_nanos=usage.usd_nanos,
+            unpriced_provider_calls=usage.unpriced_calls,
+        )
+
+    def projection(self, now: str) -> ContextProjection:
+        """Return the model input in parts."""
+        current = self.footer(now)
+        return ContextProjection(
+            items=FrozenList(self._items()),
+            stale_boxes=FrozenList(sorted(self.ledger.stale)),
+            footer=current.text,
+            estimated_tokens=current.estimated_tokens,
+            raw_estimated_tokens=raw_tokens(current.context_bytes),
+            context_bytes=current.context_bytes,
+            status=self.status(now),
+        )
+
+    def _items(self) -> list[ProjectionItem]:
         items = []
         for index, run in enumerate(self._runs):
             if run.items is None:
@@ -74,46 +108,42 @@ class RenderedText:
             items += run.items
         return items
 
-    def catch_up(self) -> None:
-        """Rebuild the runs that the ledger's new events have spoilt."""
-        total = len(self._ledger.events)
-        if self._seen == total:
-            return
-        runs = (total - 1) // _RUN + 1
+    def apply(self, events: list[Event]) -> None:
+        """Rebuild the runs that the new events have invalidated, and extend the last one."""
+        runs = (self.ledger.length - 1) // _RUN + 1
         if missing := runs - len(self._runs):
             self._texts += [""] * missing
             self._runs += [_Run()] * missing
-        spoilt = self._spoilt_runs()
-        for index in spoilt:
+        invalid = self._invalid_runs(events)
+        for index in invalid:
             self._write(index, index * _RUN)
-        for index in range(self._seen // _RUN, runs):
-            if index not in spoilt:
-                self._write(index, max(index * _RUN, self._seen))
-        self._seen = total
+        for index in range(self.position // _RUN, runs):
+            if index not in invalid:
+                self._write(index, max(index * _RUN, self.position))
 
-    def _spoilt_runs(self) -> set[int]:
-        ledger = self._ledger
-        spoilt: set[EventId] = set()
+    def _invalid_runs(self, events: list[Event]) -> set[int]:
+        ledger = self.ledger
+        invalid: set[EventId] = set()
         touched, laid_out = set(), set()
-        for event in ledger.events[self._seen :]:
+        for event in events:
             kind = event.kind
             if isinstance(kind, BoxChange):
                 box = ledger.boxes[kind.box_id]
-                spoilt.add(box.occurrences[bisect_left(box.occurrences, event.id) - 1])
+                invalid.add(box.occurrences[bisect_left(box.occurrences, event.id) - 1])
                 touched.add(box.owner.tool_instance)
             elif isinstance(kind, ToolLayoutChanged):
                 laid_out.add(kind.tool_instance)
         if touched:
-            self.stale_text = ", ".join(map(str, sorted(ledger.stale)))
+            self._stale_text = ", ".join(map(str, sorted(ledger.stale)))
         elif not laid_out:
-            return spoilt
+            return invalid
         for tool in laid_out.union(tool for tool in touched if tool in ledger.layouts):
-            spoilt.update(self._regroup(tool))
-        return {(event_id - 1) // _RUN for event_id in spoilt if event_id}
+            invalid.update(self._regroup(tool))
+        return {(event_id - 1) // _RUN for event_id in invalid if event_id}
 
     def _regroup(self, tool: str) -> list[EventId]:
-        boxes = self._ledger.boxes
-        members = dict.fromkeys(key for key in self._ledger.layouts[tool] if boxes[key].active)
+        boxes = self.ledger.boxes
+        members = dict.fromkeys(key for key in self.ledger.layouts[tool] if boxes[key].active)
         old = self._groups.get(tool, _Layout({}, 0))
         new = _Layout(members, min((boxes[key].occurrences[-1] for key in members), default=0))
         self._groups[tool] = new
@@ -122,9 +152,9 @@ class RenderedText:
 
     def _placed(self, index: int, start: int) -> list[tuple[EventId, Box]]:
         """List what a run shows from a position. An event but its box's last is a marker."""
-        boxes, groups = self._ledger.boxes, self._groups
+        boxes, groups = self.ledger.boxes, self._groups
         placed = []
-        for event in self._ledger.events[start : (index + 1) * _RUN]:
+        for event in self.ledger.events[start : (index + 1) * _RUN]:
             kind, event_id = event.kind, event.id
             if type(kind) is not BoxCreated and not isinstance(kind, BoxChange):
                 continue
@@ -155,8 +185,8 @@ class RenderedText:
             new.size += old.size
             new.hidden_size += old.hidden_size
         self._runs[index], self._texts[index] = new, text
-        self.size += new.size - old.size
-        self.hidden_size += new.hidden_size - old.hidden_size
+        self._size += new.size - old.size
+        self._hidden_size += new.hidden_size - old.hidden_size
 
 
 def _item(event_id: EventId, box: Box) -> ProjectionItem:

@@ -19,7 +19,6 @@ from pydantic_core import to_json
 
 from kcode_session_history.aio import AsyncSessionHistory, AsyncSummarizer
 from kcode_session_history.aio._threads import blocking
-from kcode_session_history.application.lookups import is_unmoved, started
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.checks import require_count
@@ -95,7 +94,7 @@ class Conversations:
         """Act on each conversation in progress. One that ends meanwhile gives `None`."""
         rows = self._history.summaries(phase=Phase.ACTIVE)
         records = (row.record for row in rows if row.record and not row.damaged)
-        starts = (str(record.state.get("startIdempotencyId")) for record in records)
+        starts = (record.start_idempotency_id or "" for record in records)
         keys = (
             text.rpartition(":")[0] for text in starts if text.startswith(f"{self._framework}:")
         )
@@ -133,7 +132,7 @@ class Conversations:
 
     def _has_ended(self, handle: _Handle) -> bool:
         assert handle.record is not None
-        if handle.record.phase is Phase.ACTIVE and not is_unmoved(self._history, handle.record):
+        if handle.record.phase is Phase.ACTIVE:
             handle.record = self._history.get(handle.record.id)
         return handle.record.phase is not Phase.ACTIVE
 
@@ -141,7 +140,7 @@ class Conversations:
         """Find a conversation's last session, and the idempotency ID of the one to follow it."""
 
         def find(number: int) -> SessionRecord | None:
-            return started(self._history, f"{key}:{number}")
+            return self._history.find_started(f"{key}:{number}")
 
         bound = 1
         while find(bound):

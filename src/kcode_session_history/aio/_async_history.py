@@ -10,8 +10,8 @@ from typing import Self, Unpack
 from kcode_session_history.aio._async_session import AsyncObjectStream, AsyncSession
 from kcode_session_history.aio._bridge import Opening, Wrapper, opening_twin, twin
 from kcode_session_history.aio._threads import entered, in_waiting_thread
-from kcode_session_history.application.commands import CommandClaim
-from kcode_session_history.application.stops import STOP_POLL_SECONDS
+from kcode_session_history.application.services.command_queue import CommandClaim
+from kcode_session_history.application.services.stop_requests import STOP_POLL_SECONDS
 from kcode_session_history.domain.checks import require_seconds
 from kcode_session_history.domain.control.records import StopRequest
 from kcode_session_history.wiring import SessionHistory, Settings
@@ -36,6 +36,11 @@ class AsyncSessionHistory(Wrapper[SessionHistory]):
         """Make an empty store that follows the same rules and keeps nothing."""
         return Opening(cls, lambda: SessionHistory.in_memory(**settings))
 
+    @property
+    def read_only(self) -> bool:
+        """Whether the store was opened read-only."""
+        return self.sync.read_only
+
     close = twin(SessionHistory.close)
 
     create_session = opening_twin(SessionHistory.create_session, AsyncSession)
@@ -47,6 +52,9 @@ class AsyncSessionHistory(Wrapper[SessionHistory]):
     get = twin(SessionHistory.get)
     read = twin(SessionHistory.read)
     stored_events = twin(SessionHistory.stored_events)
+    stored_json = twin(SessionHistory.stored_json)
+    log_header = twin(SessionHistory.log_header)
+    find_started = twin(SessionHistory.find_started)
     summaries = twin(SessionHistory.summaries)
     find_ids = twin(SessionHistory.find_ids)
     health = twin(SessionHistory.health)

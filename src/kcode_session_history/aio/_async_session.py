@@ -6,12 +6,12 @@ from typing import TypeAlias
 from kcode_session_history.aio._bridge import Wrapper, opening_twin, twin
 from kcode_session_history.aio._threads import blocking, in_thread, in_waiting_thread
 from kcode_session_history.application.object_data import ObjectStream
-from kcode_session_history.application.ports import CHUNK_BYTES
+from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.application.session import Session, Time
+from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.chatend.objects import ObjectLocation
-from kcode_session_history.domain.chatend.state import Chatend
 from kcode_session_history.domain.messages.fitting import FitResult
 from kcode_session_history.domain.messages.formats.dialects import MessageFormat
 from kcode_session_history.domain.messages.gauges import IMAGE_TOKENS

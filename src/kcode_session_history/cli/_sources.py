@@ -9,18 +9,14 @@ from eventsourcing.persistence import StoredEvent
 
 from kcode_session_history.cli._options import open_history, resolve_id
 from kcode_session_history.cli._output import one_line
-from kcode_session_history.domain.chatend.aggregate import Aggregate
-from kcode_session_history.domain.chatend.cost import Pricing
+from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.events import Event
-from kcode_session_history.domain.chatend.metadata import SessionMetadata
-from kcode_session_history.domain.chatend.state import Chatend
-from kcode_session_history.domain.control import checkpoints
+from kcode_session_history.domain.chatend.ledger import Ledger
+from kcode_session_history.domain.chatend.metadata import SessionMetadata, kind_of
 from kcode_session_history.domain.control.records import Phase, SessionRecord
 from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.errors import NotFoundError, StorageError
-from kcode_session_history.infrastructure.codecs import frames, journal_lines
-from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from kcode_session_history.infrastructure.codecs import CODECS, frames, journal_lines
 from kcode_session_history.infrastructure.files.layout import JOURNAL, LOG
 
 
@@ -36,8 +32,8 @@ class Source:
 
     def replay(self, context_tokens: int, session_type: str | None) -> Chatend:
         """Replay with what the user says in place of the metadata."""
-        stored_type = checkpoints.session_type(self.record) if self.record else None
-        kind = checkpoints.kind_of(session_type or stored_type or "conversation")
+        stored_type = self.record.session_type if self.record else None
+        kind = kind_of(session_type or stored_type or "conversation")
         metadata = SessionMetadata(self.session_id, kind, self.created_at, context_tokens)
         return _replay(metadata, self.events)
 
@@ -61,9 +57,9 @@ def _from_file(path: Path) -> Source:
     found = frames.scan(data, start, 0, str(path))
     if found.damage:
         raise found.damage
-    events = [*map(LogMapper().to_domain_event, _numbered(header.session_id, found.payloads))]
+    events = [*map(CODECS.log.to_domain_event, _numbered(header.session_id, found.payloads))]
     record = _record_beside(path, header.session_id)
-    metadata = checkpoints.stored_metadata(record) if record else None
+    metadata = record.metadata if record else None
     state = _replay(metadata, events) if metadata else None
     return Source(header.session_id, header.created_at, events, record, state)
 
@@ -74,7 +70,7 @@ def _record_beside(log: Path, session_id: str) -> SessionRecord | None:
         found = journal_lines.scan(path.read_bytes(), 0, str(path))
         if found.damage:
             raise found.damage
-        events = map(JournalMapper().to_domain_event, _numbered(session_id, found.records))
+        events = map(CODECS.journal.to_domain_event, _numbered(session_id, found.records))
         control = Control(session_id).evolve([*events])
     except FileNotFoundError:
         return None
@@ -89,4 +85,4 @@ def _numbered(session_id: str, payloads: Sequence[bytes]) -> list[StoredEvent]:
 
 
 def _replay(metadata: SessionMetadata, events: Sequence[Event]) -> Chatend:
-    return Chatend(Aggregate(metadata, Pricing()).apply(events))
+    return Chatend(Ledger(metadata).apply(events))

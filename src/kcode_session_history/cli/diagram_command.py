@@ -30,8 +30,7 @@ def diagram(prefix: str | None, data: str | None, name: str, as_json: bool) -> N
     With an ID, that session's phase is lit in the lifecycle.
     """
     from kcode_session_history._reports import edges
-    from kcode_session_history.domain.chatend.box_machine import BoxMachine
-    from kcode_session_history.domain.control.machines import CommandMachine, LifecycleMachine
+    from kcode_session_history.domain.machines import BoxMachine, CommandMachine, LifecycleMachine
 
     machine = {"lifecycle": LifecycleMachine, "command": CommandMachine, "box": BoxMachine}[name]
     phase = None

@@ -33,20 +33,21 @@ def import_(
     The store is made if it does not exist. For standard input, FILE is -.
     """
     from kcode_session_history import SessionHistory
-    from kcode_session_history.application.creation import create_filled
-    from kcode_session_history.domain.messages.documents import read_document
-
-    def fill(history: SessionHistory) -> str:
-        with history:
-            return create_filled(history, context_tokens, document.add_to)
+    from kcode_session_history.application.session import commit
+    from kcode_session_history.importing.documents import read_document
 
     with working("Importing"):
         try:
             document = read_document(file.read(), format)
-            fill(SessionHistory.in_memory())  # a rehearsal, so that a bad file leaves nothing
+            # A rehearsal in memory, so that a bad file leaves nothing behind.
+            with SessionHistory.in_memory() as rehearsal:
+                session = rehearsal.create_session(effective_context_tokens=context_tokens)
+                commit(session, document.add_to)
         except InvalidInputError as error:
             raise InvalidInputError(f"{getattr(file, 'name', '-')}: {error}") from None
-        session_id = fill(SessionHistory.open(data))
+        with SessionHistory.open(data) as history:
+            size, events = context_tokens, session.state.events
+            session_id = history.create_session(effective_context_tokens=size, events=events).id
     if as_json:
         echo_json({"id": session_id, "format": document.format, "messages": len(document)})
     else:

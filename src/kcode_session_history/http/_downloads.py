@@ -7,7 +7,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from kcode_session_history.application.object_data import ObjectStream
-from kcode_session_history.application.ports import CHUNK_BYTES
+from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.http._answers import HEADERS
 
 _MAX_LENGTH = 255

@@ -11,22 +11,21 @@ from eventsourcing.application import LRUCache
 from fastapi import APIRouter, Query, Response
 
 from kcode_session_history._reports import edges, gist, owner_name
-from kcode_session_history.application.reading import SessionView
-from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.application.services.queries import SessionView
+from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.boxes import BoxState
-from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.chatend.events import (
     BoxChange,
     BoxCreated,
     Event,
     ProviderReceipt,
 )
-from kcode_session_history.domain.chatend.state import Chatend
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.tokens import estimate_tokens
 from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.control.machines import LifecycleMachine
 from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.domain.machines import LifecycleMachine
 from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._page import page
 from kcode_session_history.wiring import SessionHistory
@@ -124,9 +123,9 @@ def _title(events: Sequence[Event]) -> str | None:
 def _sizes(state: Chatend) -> Iterator[tuple[int, int, int]]:
     """Give (event, tokens, limit) along a log, in one replay."""
     events = state.events
-    aggregate, done = Aggregate(state.at(0).metadata, Pricing()), 0
+    ledger, done = Ledger(state.at(0).metadata), 0
     for event_id in _plotted(events):
-        status = Chatend(aggregate.apply(events[done:event_id])).status()
+        status = Chatend(ledger.apply(events[done:event_id])).status()
         yield event_id, status.current_context_tokens, status.context_limit_tokens
         done = event_id
 

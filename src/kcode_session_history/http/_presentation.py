@@ -8,8 +8,8 @@ from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from kcode_session_history._reports import SUMMARY_KEYS, summary_json
-from kcode_session_history.application.listing import SessionSummary
-from kcode_session_history.application.reading import SessionView
+from kcode_session_history.application.services.queries import SessionView
+from kcode_session_history.application.services.summaries import SessionSummary
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.events import BoxCreated, Event
 from kcode_session_history.domain.chatend.projection import ContextProjection
@@ -71,7 +71,7 @@ class RecordWriter:
         if view.context:
             state |= {"context": view.context, "chatendText": view.context.render()}
         # The events go in as they are stored, cut because the log may have grown since the view.
-        events = b",".join(self._history._stored_json(session_id)[: len(view.events)])
+        events = b",".join(self._history.stored_json(session_id)[: len(view.events)])
         parts = [to_json(record)[:-1], b',"state":{"events":[', events, b"],", self._boxes(view)]
         return b"".join([*parts, b"," if state else b"", _members(state), b"}}"])
 

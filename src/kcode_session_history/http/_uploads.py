@@ -7,7 +7,7 @@ from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from kcode_session_history.application.ports import CHUNK_BYTES
+from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.http._answers import RequestRefusedError
 from kcode_session_history.http._bodies import body_chunks, content_options, documented
 

@@ -9,14 +9,12 @@ from typing import TypeAlias
 from eventsourcing.persistence import StoredEvent
 
 from kcode_session_history.application.object_data import drain
-from kcode_session_history.application.ports import Store
-from kcode_session_history.domain.chatend.aggregate import Aggregate
-from kcode_session_history.domain.chatend.cost import Pricing
+from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.chatend.events import allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.checks import require_filled
-from kcode_session_history.domain.control import checkpoints
 from kcode_session_history.domain.control.state import SNAPSHOT, Control
 from kcode_session_history.domain.errors import (
     CorruptionError,
@@ -24,19 +22,18 @@ from kcode_session_history.domain.errors import (
     NotFoundError,
     StorageError,
 )
-from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
-from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
-from kcode_session_history.infrastructure.files import inspection
+from kcode_session_history.infrastructure.codecs import CODECS
 from kcode_session_history.infrastructure.files.file_store import FileStore
-from kcode_session_history.infrastructure.files.inspection import SoundPrefix
+from kcode_session_history.maintenance import sound_prefix
 from kcode_session_history.maintenance.findings import Finding, FindingKind
+from kcode_session_history.maintenance.sound_prefix import SoundPrefix
 from kcode_session_history.wiring import open_store
 
 Location: TypeAlias = str | os.PathLike[str] | Store
 Progress: TypeAlias = Callable[[list[str], str], Iterable[str]]
 """Is given the IDs of one stage of the work and a label, and passes the IDs on one by one."""
 
-_decode_record = JournalMapper().to_domain_event
+_decode_record = CODECS.journal.to_domain_event
 
 
 @dataclass(slots=True)
@@ -94,8 +91,8 @@ def examine(store: Store, session_id: str) -> Examination:
     """Read and replay a session's journal and log, and hash its objects."""
     with store.lock(session_id):
         if isinstance(store, FileStore):
-            log = inspection.read_log(store.files, store.layout.log(session_id), session_id)
-            journal = inspection.read_journal(store.files, store.layout.journal(session_id))
+            log = sound_prefix.read_log(store.files, store.layout.log(session_id), session_id)
+            journal = sound_prefix.read_journal(store.files, store.layout.journal(session_id))
         else:
             log, journal = _through_ports(store, session_id)
         found = Examination(session_id, log, journal, Control(session_id))
@@ -108,12 +105,12 @@ def examine(store: Store, session_id: str) -> Examination:
     if not log.found and (journal.payloads or journal.error):
         log.error = CorruptionError("the log is missing")
 
-    metadata = checkpoints.stored_metadata(found.control.record) if found.control.exists else None
+    metadata = found.control.record.metadata if found.control.exists else None
     metadata = metadata or SessionMetadata(session_id, SessionKind.CONVERSATION, "", 0)
-    aggregate, decode_event = Aggregate(metadata, Pricing(None, None)), LogMapper().to_domain_event
-    _replay(session_id, log, lambda stored: aggregate.apply([decode_event(stored)]))
+    ledger, decode_event = Ledger(metadata), CODECS.log.to_domain_event
+    _replay(session_id, log, lambda stored: ledger.apply([decode_event(stored)]))
 
-    events = aggregate.ledger.events[: len(log.payloads)]
+    events = ledger.events[: len(log.payloads)]
     found.objects = [event.id for event in events if allocates_object(event.kind)]
     for event_id in found.objects:
         try:
@@ -130,7 +127,7 @@ def _replay(session_id: str, records: SoundPrefix, apply: Callable[[StoredEvent]
         try:
             apply(StoredEvent(session_id, index + 1, "", payload))
         except StorageError as error:
-            inspection.reject(records, index, error)
+            sound_prefix.reject(records, index, error)
             return
 
 

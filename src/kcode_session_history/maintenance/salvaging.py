@@ -12,13 +12,12 @@ from itertools import count
 
 from eventsourcing.persistence import StoredEvent
 
-from kcode_session_history.application.ports import LogHeader
+from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.domain.chatend.identifiers import EventId, PendingId
-from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata, type_of
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control import checkpoints, lifecycle
 from kcode_session_history.domain.control.records import SessionRecord
-from kcode_session_history.domain.control.remains import keys_in
 from kcode_session_history.domain.control.state import ControlEvent, Key
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import (
@@ -28,8 +27,7 @@ from kcode_session_history.domain.errors import (
     UnsupportedFormatError,
 )
 from kcode_session_history.domain.times import format_exact_time
-from kcode_session_history.infrastructure.codecs import frames, journal_lines
-from kcode_session_history.infrastructure.codecs.journal_mapper import JournalMapper
+from kcode_session_history.infrastructure.codecs import CODECS, frames, journal_lines
 from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.files.scratch import write_whole
 from kcode_session_history.maintenance.examining import (
@@ -211,16 +209,16 @@ class _Salvage:
         if record is None:
             kind = SessionKind.CONVERSATION
             metadata = SessionMetadata(self._id, kind, header.created_at, self._context_tokens)
-            state = checkpoints.first_state(metadata, checkpoints.type_of(kind), {}, **self._ids())
+            state = checkpoints.first_state(metadata, type_of(kind), {}, **self._ids())
             record = lifecycle.begin("start", metadata, state, now)
         event = ControlEvent(self._id, 2, "salvaged", format_exact_time(now), record)
-        self._store.journals.replace([JournalMapper().to_stored_event(event)])
+        self._store.journals.replace([CODECS.journal.to_stored_event(event)])
         self._found.journal.end = 0
         self._note_journal(kept, record)
 
     def _ids(self) -> dict[str, object]:
         """Keep the idempotency ID if it can be read, or a replay would make a second session."""
-        found = dict(reversed(keys_in(self._found.journal.data)))
+        found = dict(reversed(CODECS.journal.keys_in(self._found.journal.data)))
         if "start" in found:
             return {"startIdempotencyId": found["start"]}
         return {"ingressSource": {"idempotencyId": found["source"]}} if "source" in found else {}
@@ -236,7 +234,7 @@ class _Salvage:
 
     def _later_record(self) -> SessionRecord | None:
         """Find the last sound lifecycle record after the damage. Each holds the whole state."""
-        decode = JournalMapper().to_domain_event
+        decode = CODECS.journal.to_domain_event
         for line in reversed(self._found.journal.data.splitlines(keepends=True)):
             for payload in journal_lines.scan(line, 0, "").records:
                 with suppress(StorageError):
@@ -246,7 +244,7 @@ class _Salvage:
         return None
 
     def _new_header(self, record: SessionRecord | None) -> LogHeader:
-        metadata = checkpoints.stored_metadata(record) if record else None
+        metadata = record.metadata if record else None
         created_at = metadata.created_at if metadata else record and record.started_at
         return LogHeader(self._id, created_at or format_exact_time(datetime.now(UTC)))
 

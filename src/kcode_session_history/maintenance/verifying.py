@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kcode_session_history.application.object_data import drain
-from kcode_session_history.application.ports import Archive, Store
+from kcode_session_history.application.ports.blobs import Archive
+from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.control.state import Key
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError, StorageError

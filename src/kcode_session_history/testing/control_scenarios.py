@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kcode_session_history.domain import times
-from kcode_session_history.domain.chatend.metadata import SessionMetadata
+from kcode_session_history.domain.chatend.metadata import SessionMetadata, kind_of
 from kcode_session_history.domain.control import checkpoints, commands, lifecycle, stops
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import IngressFailure, SessionCommand, StopScope
@@ -136,7 +136,7 @@ class Steps:
     def _begin(self, trigger: str, session_type: str) -> object:
         if self.control.exists:
             raise lifecycle.refusal(self.control.session_id, self.control.record.phase, trigger)
-        kind, now = checkpoints.kind_of(session_type), times.format_time(self.clock())
+        kind, now = kind_of(session_type), times.format_time(self.clock())
         metadata = SessionMetadata(self.control.session_id, kind, now, DEFAULT_CONTEXT_TOKENS)
         state = checkpoints.first_state(metadata, session_type, {})
         return lifecycle.begin(trigger, metadata, state, self.clock())

@@ -8,11 +8,15 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import product
 from typing import NamedTuple, TypeVar
 
-from kcode_session_history.domain.chatend.box_machine import BoxMachine
-from kcode_session_history.domain.control.machines import CommandMachine, LifecycleMachine
 from kcode_session_history.domain.control.retry import RetryPolicy
 from kcode_session_history.domain.errors import ConflictError
-from kcode_session_history.domain.machines import Machine, advance
+from kcode_session_history.domain.machines import (
+    BoxMachine,
+    CommandMachine,
+    LifecycleMachine,
+    Machine,
+    advance,
+)
 from kcode_session_history.testing.control_scenarios import Step, Steps
 
 N = TypeVar("N", bound=Hashable)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
-from kcode_session_history.application.open_log import OpenLog
+from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.chatend import (
     Chatend,
     Event,
@@ -15,9 +15,8 @@ from kcode_session_history.chatend import (
     SessionMetadata,
 )
 from kcode_session_history.domain import times
-from kcode_session_history.domain.chatend.aggregate import Aggregate
-from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.checks import validating
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import SessionHistoryError
@@ -28,25 +27,25 @@ T = TypeVar("T")
 
 
 class _StorelessLog:
-    """Stands in for an `OpenLog` and its backend: it decides and evolves, and saves nothing."""
+    """Stands in for an `StoredLog` and its backend: it decides and evolves, and saves nothing."""
 
     sealed = False
 
     def __init__(self, metadata: SessionMetadata) -> None:
         self.id = metadata.session_id
-        self.aggregate = Aggregate(metadata, Pricing())
+        self.ledger = Ledger(metadata)
         self.backend = self
         self.objects: dict[Any, Any] = {}
 
     @validating
     def commit(self, decide: Callable[[Draft], T], recorded_at: str) -> T:
-        draft = Draft(self.aggregate.ledger, recorded_at)
+        draft = Draft(self.ledger, recorded_at)
         result = decide(draft)
-        self.aggregate.apply(draft.events)
+        self.ledger.apply(draft.events)
         return result
 
     def clock_text(self) -> str:
-        return self.aggregate.initial_metadata.created_at
+        return self.ledger.initial_metadata.created_at
 
     def time_text(self, given: Any) -> str:
         return self.clock_text() if given is None else times.time_text(given, "recorded_at")
@@ -117,7 +116,7 @@ class Given:
         )
 
     def _session(self, events: Sequence[Event | EventKind]) -> Session:
-        session = Session(cast(OpenLog, _StorelessLog(self.metadata)), lambda _: None)
+        session = Session(cast(StoredLog, _StorelessLog(self.metadata)), lambda _: None)
         for event in events:
             if isinstance(event, Event):
                 session.commit_events([event])

@@ -19,10 +19,10 @@ from pydantic_core import to_json, to_jsonable_python
 from kcode_session_history.adapters.pydantic_ai import _skeletons
 from kcode_session_history.adapters.pydantic_ai._skeletons import FORMAT, Json
 from kcode_session_history.application.session import Session
+from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import BoxCreated, Note
 from kcode_session_history.domain.chatend.identifiers import BoxId
-from kcode_session_history.domain.chatend.state import Chatend
 from kcode_session_history.domain.checks import adapter, describe
 from kcode_session_history.domain.errors import NotFoundError, UnsupportedFormatError
 from kcode_session_history.domain.messages import packing
@@ -164,7 +164,7 @@ class Log:
         active, kept = self._state.stored_message_ids(), 0
         while kept < min(len(active), len(items)) and self.item(active[kept]) == items[kept]:
             kept += 1
-        pop_messages(draft, self._state._aggregate(), len(active) - kept)
+        pop_messages(draft, len(active) - kept)
         new = require_messages(items[kept:])
         return active[:kept] + add_messages(draft, new, FORMAT, strict=False)
 

@@ -1,16 +1,14 @@
 """Moves sessions through their lifecycle, and schedules the single writer lane."""
 
-from collections.abc import Callable, Mapping
-from datetime import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from kcode_session_history.application.controls import logger
-from kcode_session_history.application.service import Service
-from kcode_session_history.domain.checks import (
-    require_filled,
-    require_text,
-    validating,
-)
+from kcode_session_history.application import logger
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.repositories.controls import ControlRepository
+from kcode_session_history.application.unit_of_work import WorkFactory
+from kcode_session_history.domain.checks import require_filled, require_text, validating
 from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
@@ -21,8 +19,13 @@ from kcode_session_history.domain.times import instant
 LANE = "lane"
 
 
-class Lifecycle(Service):
+@dataclass(frozen=True)
+class IngressService:
     """The transitions. `expected_version=None` checks nothing."""
+
+    _backend: Backend
+    _controls: ControlRepository
+    _work: WorkFactory
 
     def checkpoint(
         self,
@@ -33,14 +36,10 @@ class Lifecycle(Service):
         user_activity: bool = False,
     ) -> SessionRecord:
         """Replace the caller's state. The keys that the library owns are carried over."""
-        return self._transition(
-            id,
-            "checkpoint",
-            expected_version,
-            lambda record, now: lifecycle.checkpoint(
-                record, now, self._holder(record), state, user_activity
-            ),
-        )
+        with self._work(id, "checkpoint", expected_version) as work:
+            record, now = work.control.record, work.now
+            record = lifecycle.checkpoint(record, now, self._holder(record), state, user_activity)
+            return work.commit(Change("checkpoint", record)).record
 
     def request_ingress(
         self,
@@ -50,25 +49,23 @@ class Lifecycle(Service):
         expected_version: int | None = None,
     ) -> SessionRecord:
         """End an active session, and queue it for ingress."""
-        return self._transition(
-            id,
-            "request_ingress",
-            expected_version,
-            lambda record, now: lifecycle.request_ingress(record, now, state),
-        )
+        with self._work(id, "request_ingress", expected_version) as work:
+            record, now = work.control.record, work.now
+            record = lifecycle.request_ingress(record, now, state)
+            return work.commit(Change("request_ingress", record)).record
 
     def next_ingress(self) -> SessionRecord | None:
         """Give our own or an abandoned claim, or else the oldest due session.
 
         While another worker holds the lane, give `None`.
         """
-        claims = self._claims()
+        claims = self.claims()
         if any(holder is Holder.ANOTHER for _, holder in claims):
             return None
         if claims:
             return min(claims, key=lambda claim: claim[1] is not Holder.US)[0]
         now = self._backend.now()
-        first = self._store.catalog.first_due(instant(now))
+        first = self._backend.store.catalog.first_due(instant(now))
         if first and first.id in self._controls.damaged:  # it must not hold up the rest
             pending = self._controls.records(Phase.INGRESS_PENDING)
             return min((it for it in pending if lifecycle.is_due(it, now)), key=_age, default=None)
@@ -81,7 +78,7 @@ class Lifecycle(Service):
         if provenance_id is not None:
             require_text(provenance_id, "provenance_id")
         self._backend.require_writable()
-        with self._store.named_lock(LANE):
+        with self._backend.store.named_lock(LANE):
             record = self._claim_lane(id, "start_ingress", expected_version, provenance_id)
         return require_claimed(record, "start_ingress")
 
@@ -108,14 +105,12 @@ class Lifecycle(Service):
             context_tokens=context_tokens,
             context_window_tokens=context_window_tokens,
         )
-        return self._transition(
-            id,
-            "fail_ingress",
-            expected_version,
-            lambda record, now: lifecycle.fail_ingress(
+        with self._work(id, "fail_ingress", expected_version) as work:
+            record, now = work.control.record, work.now
+            record = lifecycle.fail_ingress(
                 record, now, self._holder(record), failure, retryable, self._backend.retry_policy
-            ),
-        )
+            )
+            return work.commit(Change("fail_ingress", record)).record
 
     def retry_ingress(
         self,
@@ -125,40 +120,32 @@ class Lifecycle(Service):
         expected_version: int | None = None,
     ) -> SessionRecord:
         """Give a failed session a fresh budget. It keeps its checkpoint and its diagnostics."""
-        return self._transition(
-            id,
-            "retry_ingress",
-            expected_version,
-            lambda record, now: lifecycle.retry_ingress(record, now, state),
-        )
+        with self._work(id, "retry_ingress", expected_version) as work:
+            record, now = work.control.record, work.now
+            record = lifecycle.retry_ingress(record, now, state)
+            return work.commit(Change("retry_ingress", record)).record
 
     def release_ingress(self, id: str) -> SessionRecord:
         """Give the writer lane back. The session is due at once, and no failure is counted."""
-        return self._transition(
-            id,
-            "release_ingress",
-            None,
-            lambda record, now: lifecycle.release_ingress(record, now, self._holder(record)),
-        )
+        with self._work(id, "release_ingress", None) as work:
+            record, now = work.control.record, work.now
+            record = lifecycle.release_ingress(record, now, self._holder(record))
+            return work.commit(Change("release_ingress", record)).record
 
     def _holder(self, record: SessionRecord) -> Holder:
         return self._backend.holder(record.claimed_by)
 
-    def _claims(self) -> list[tuple[SessionRecord, Holder]]:
+    def claim_if_free(self, session_id: str) -> SessionRecord | None:
+        """End and claim a session for `finish`, unless the lane is taken."""
+        with self._backend.store.named_lock(LANE):
+            if any(holder.alive for _, holder in self.claims()):
+                return None
+            return self._claim_lane(session_id, "finish")
+
+    def claims(self) -> list[tuple[SessionRecord, Holder]]:
+        """List the sessions in ingress, with their holders."""
         records = sorted(self._controls.records(Phase.INGRESS_IN_PROGRESS), key=_age)
         return [(record, self._holder(record)) for record in records]
-
-    def _transition(
-        self,
-        session_id: str,
-        trigger: str,
-        expected_version: int | None,
-        decide: Callable[[SessionRecord, datetime], SessionRecord],
-    ) -> SessionRecord:
-        with self._controls.edit(session_id, trigger, expected_version) as control:
-            record = decide(control.record, self._backend.now())
-            self._controls.save(control, Change(trigger, record))
-        return record
 
     def _claim_lane(
         self,
@@ -171,40 +158,45 @@ class Lifecycle(Service):
 
         The record that results is `ingress_failed` if its last claimer was one death too many.
         """
-        claims = self._claims()
+        claims = self.claims()
         lane_free = not any(holder.alive for _, holder in claims)
-        with self._controls.edit(session_id, trigger, expected_version) as control:
-            now, record = self._backend.now(), control.record
+        with self._work(session_id, trigger, expected_version) as work:
+            now, record = work.now, work.control.record
             changes = []
             if trigger == "finish" and record.phase is Phase.ACTIVE:
-                lifecycle.check_idle(control)
+                lifecycle.check_idle(work.control)
                 record = lifecycle.request_ingress(record, now)
                 changes.append(Change("request_ingress", record))
-            elif lane_free and self._abandoned(record):
+            elif lane_free and self.abandoned(record):
                 record = self._requeued(record)
                 changes.append(Change("interrupted", record))
             if not (changes and record.phase is Phase.INGRESS_FAILED):
                 record = lifecycle.start_ingress(
-                    record, now, self._claimant, lane_free=lane_free, provenance_id=provenance_id
+                    record,
+                    now,
+                    self._backend.claimant,
+                    lane_free=lane_free,
+                    provenance_id=provenance_id,
                 )
                 changes.append(Change("start_ingress", record))
-            self._controls.save(control, *changes)
-        self._requeue_abandoned(claims)
+            work.commit(*changes)
+        self.requeue_abandoned(claims)
         return record
 
-    def _abandoned(self, record: SessionRecord) -> bool:
+    def abandoned(self, record: SessionRecord) -> bool:
+        """Tell whether a session's claimer has died."""
         return record.phase is Phase.INGRESS_IN_PROGRESS and not self._holder(record).alive
 
     def _requeued(self, record: SessionRecord) -> SessionRecord:
         now, policy = self._backend.now(), self._backend.retry_policy
         return lifecycle.requeue_interrupted(record, now, policy)
 
-    def _requeue_abandoned(self, claims: list[tuple[SessionRecord, Holder]]) -> None:
+    def requeue_abandoned(self, claims: list[tuple[SessionRecord, Holder]]) -> None:
         """Tidy up. It must not fail its caller, who may have just taken the lane."""
         for session_id in (record.id for record, holder in claims if not holder.alive):
             try:
                 with self._controls.hold(session_id) as control:
-                    if control.exists and self._abandoned(control.record):
+                    if control.exists and self.abandoned(control.record):
                         requeued = self._requeued(control.record)
                         self._controls.save(control, Change("interrupted", requeued))
             except StorageError as error:

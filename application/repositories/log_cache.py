@@ -7,8 +7,8 @@ from threading import Lock
 from typing import NamedTuple
 
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.open_log import OpenLog
-from kcode_session_history.application.ports import LogInfo
+from kcode_session_history.application.ports.streams import LogInfo
+from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.errors import (
     ConflictError,
@@ -22,7 +22,7 @@ _LEAST_WEIGHT = 16 * 1024
 
 
 class _Kept(NamedTuple):
-    log: OpenLog
+    log: StoredLog
     info: LogInfo
 
     @property
@@ -40,7 +40,7 @@ class LogCache:
         self._kept: OrderedDict[str, _Kept] = OrderedDict()
         self._lock = Lock()
 
-    def take(self, metadata: SessionMetadata) -> OpenLog:
+    def take(self, metadata: SessionMetadata) -> StoredLog:
         """Get an up-to-date log, replayed with metadata that must match its header."""
         log = self._take(metadata)
         if log.header.created_at != metadata.created_at:
@@ -50,7 +50,7 @@ class LogCache:
             )
         return log
 
-    def give_back(self, log: OpenLog) -> None:
+    def give_back(self, log: StoredLog) -> None:
         """Keep a log for the next borrower, if it can be trusted and there is room."""
         if not log.reusable or not self._capacity:
             return
@@ -64,7 +64,7 @@ class LogCache:
                     self._weight -= self._kept.popitem(last=False)[1].weight
 
     @contextmanager
-    def borrow(self, session_id: str, metadata: SessionMetadata | None) -> Iterator[OpenLog]:
+    def borrow(self, session_id: str, metadata: SessionMetadata | None) -> Iterator[StoredLog]:
         """Use a log for a moment. Without metadata, all but its projection is still right."""
         log = self._take(metadata or SessionMetadata(session_id, SessionKind.CONVERSATION, "", 0))
         # After an error, a transaction may have rolled back what the log holds in memory.
@@ -84,15 +84,16 @@ class LogCache:
             self._kept.clear()
             self._weight = 0
 
-    def _take(self, metadata: SessionMetadata) -> OpenLog:
+    def _take(self, metadata: SessionMetadata) -> StoredLog:
         self._backend.require_open()
         kept = self.discard(metadata.session_id)
-        if kept and _same(kept.log.aggregate.initial_metadata, metadata):
+        first = kept.log.ledger.initial_metadata if kept else metadata
+        if kept and first == metadata and same_json(first.channel, metadata.channel):
             # Whatever is wrong with a kept log, a replay has the last word.
             with suppress(ConflictError, CorruptionError):
                 if _bring_up_to_date(kept):
                     return kept.log
-        return OpenLog(self._backend, metadata)
+        return StoredLog(self._backend, metadata)
 
 
 def _bring_up_to_date(kept: _Kept) -> bool:
@@ -105,7 +106,3 @@ def _bring_up_to_date(kept: _Kept) -> bool:
     if (info.length, info.sealed) != (log.length, log.sealed):
         log.refresh()
     return True
-
-
-def _same(left: SessionMetadata, right: SessionMetadata) -> bool:
-    return left == right and same_json(left.channel, right.channel)

@@ -2,24 +2,39 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
-from kcode_session_history.application.final_records import read_final_records
-from kcode_session_history.application.object_data import ObjectData, ObjectStream, StoredObject
-from kcode_session_history.application.ports import ObjectInfo
-from kcode_session_history.application.service import Service
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.object_data import (
+    ObjectData,
+    ObjectSource,
+    ObjectStream,
+    StoredObject,
+)
+from kcode_session_history.application.repositories.finder import (
+    FoundSession,
+    LiveSession,
+    SessionFinder,
+)
+from kcode_session_history.application.repositories.log_cache import LogCache
+from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.checks import require_filled
 from kcode_session_history.domain.control import commands
-from kcode_session_history.domain.control.records import CompletionReceipt, SessionRecord
-from kcode_session_history.domain.errors import NotFoundError
+from kcode_session_history.domain.control.records import SessionRecord
 
 T = TypeVar("T")
-_Source = tuple[Callable[[], Iterator[bytes]], ObjectInfo]
 
 
-class Objects(Service):
+@dataclass(frozen=True)
+class ObjectService:
     """Objects by session ID, for callers that hold no `Session`."""
+
+    _backend: Backend
+    _work: WorkFactory
+    _finder: SessionFinder
+    _logs: LogCache
 
     def stage_object(
         self, id: str, data: ObjectData, *, media_type: str, file_name: str | None = None
@@ -28,14 +43,14 @@ class Objects(Service):
         with self._accepting_upload(id) as record:
             pass  # refused now, nothing is streamed in vain
         name = "uploaded-object" if file_name is None else file_name
-        self._store.logs.unfence(id)
-        with self._changing_log(record, "stage_object") as log:
+        self._backend.store.logs.unfence(id)
+        with self._work.changing_log(record, "stage_object") as log:
             return log.stage(data, media_type, name, upload_lock=self._accepting_upload(id))
 
     def read_object(self, id: str, pending_id: PendingId | str) -> StoredObject:
         """Give an object's verified bytes, from a completed session too."""
 
-        def read(source: _Source) -> StoredObject:
+        def read(source: ObjectSource) -> StoredObject:
             chunks, info = source
             return StoredObject(b"".join(chunks()), info.media_type, info.file_name)
 
@@ -55,28 +70,21 @@ class Objects(Service):
 
     @contextmanager
     def _accepting_upload(self, session_id: str) -> Iterator[SessionRecord]:
-        with self._controls.edit(session_id, "stage_object") as control:
-            commands.check_upload(control)
-            yield control.record
+        with self._work(session_id, "stage_object") as work:
+            commands.check_upload(work.control)
+            yield work.control.record
 
     def _archived(self, archive_id: str) -> Iterator[bytes]:
         self._backend.require_open()
         return self._backend.archive.read(require_filled(archive_id, "archive_id"))
 
     def _with_object(
-        self, session_id: str, pending_id: PendingId, use: Callable[[_Source], T]
+        self, session_id: str, pending_id: PendingId, use: Callable[[ObjectSource], T]
     ) -> T:
-        def live(record: SessionRecord) -> T:
-            with self._borrow_log(record) as log:
-                info = log.describe(pending_id)
-            return use((lambda: self._store.objects.read(record.id, pending_id.number), info))
+        def read(found: FoundSession) -> T:
+            if isinstance(found, LiveSession):
+                with self._logs.borrow(found.record.id, found.metadata) as log:
+                    log.describe(pending_id)  # A crash can leave an object that has no event.
+            return use(found.object(pending_id))
 
-        def completed(receipt: CompletionReceipt) -> T:
-            records = read_final_records(self._backend.archive, receipt)
-            if records is None or pending_id not in records.objects:
-                raise NotFoundError(f"the archive has no object {pending_id} of {session_id}")
-            about, archive_id = records.objects[pending_id], receipt.object_ids[pending_id]
-            info = ObjectInfo(about.file_name, about.media_type, about.size)
-            return use((lambda: self._archived(archive_id), info))
-
-        return self._live_or_completed(session_id, live, completed)
+        return self._finder.read(session_id, read)

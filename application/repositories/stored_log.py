@@ -1,4 +1,4 @@
-"""One session's log in memory: decide, save, and only then evolve."""
+"""Keeps one session's ledger in step with its stored log: decide, save, and only then evolve."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -8,8 +8,9 @@ from eventsourcing.persistence import IntegrityError
 
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.object_data import ObjectData, check_room, chunks_of, drain
-from kcode_session_history.application.ports import LogInfo, ObjectInfo
-from kcode_session_history.domain.chatend.aggregate import Aggregate
+from kcode_session_history.application.ports.blobs import ObjectInfo
+from kcode_session_history.application.ports.streams import LogInfo
+from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import (
     Event,
@@ -18,6 +19,7 @@ from kcode_session_history.domain.chatend.events import (
     allocates_object,
 )
 from kcode_session_history.domain.chatend.identifiers import PendingId
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.chatend.objects import (
     MAX_OBJECT_BYTES,
@@ -41,11 +43,11 @@ T = TypeVar("T")
 _object_metadata = unchecked(ObjectMetadata)
 
 
-class OpenLog:
+class StoredLog:
     """A replayed log and its objects. One thread uses it at a time."""
 
     def __init__(
-        self, backend: Backend, metadata: SessionMetadata, replayed: Aggregate | None = None
+        self, backend: Backend, metadata: SessionMetadata, replayed: Ledger | None = None
     ) -> None:
         """Replay a stored log, unless its maker already has and brings the result."""
         self.backend = backend
@@ -56,10 +58,9 @@ class OpenLog:
         """Whether the state is exactly what a replay would give."""
         self._object_bytes = 0
         self._failure: SyncFailedError | None = None
-        blank = Aggregate(metadata, backend.pricing)
+        blank = Ledger(metadata, backend.pricing)
         with backend.store.lock(self.id):
-            self.aggregate = replayed or backend.log.load(self.id, blank.apply)
-            ledger = self.aggregate.ledger
+            self.ledger = ledger = replayed or backend.log.load(self.id, blank.apply)
             allocations = (ledger.events[pending_id.number - 1] for pending_id in ledger.pending)
             self._add_objects(self._locate_objects(allocations))
             info = backend.store.logs.info(self.id)
@@ -70,7 +71,7 @@ class OpenLog:
     @property
     def length(self) -> int:
         """The number of events in memory."""
-        return len(self.aggregate.ledger.events)
+        return self.ledger.length
 
     def refresh(self) -> None:
         """Take in whatever others have written."""
@@ -81,7 +82,7 @@ class OpenLog:
         """Store the events that `decide` adds to a draft, as one batch."""
         while True:
             self._require_writable()
-            draft = Draft(self.aggregate.ledger, recorded_at)
+            draft = Draft(self.ledger, recorded_at)
             try:
                 result = decide(draft)
                 if draft.events:
@@ -92,7 +93,7 @@ class OpenLog:
                     continue
                 raise
             if draft.events:
-                self.aggregate.apply(draft.events)
+                self.ledger.apply(draft.events)
                 return result
             if not self._catch_up(uploads_only=True) and not self.sealed:
                 return result
@@ -130,16 +131,16 @@ class OpenLog:
             self._catch_up(uploads_only=not is_upload)
             self._require_writable()
             check_room(staged.size, self._room())
-            draft = Draft(self.aggregate.ledger, recorded_at)
+            draft = Draft(self.ledger, recorded_at)
             pending_id = draft.allocate(PendingKind.OBJECT, transport)
             upload_name = final_name() if is_upload else None
             # Refused now, an event that is too large leaves no object behind.
-            self.backend.log_codec.to_stored_event((self.id, draft.events[0], upload_name))
+            self.backend.codecs.log.to_stored_event((self.id, draft.events[0], upload_name))
             self._write(staged.place, pending_id.number, final_name())
             # Before the event is saved, so that nothing can fail once it is.
             located = self._locate_objects(draft.events)
             self._save(draft.events, upload_name)
-        self.aggregate.apply(draft.events)
+        self.ledger.apply(draft.events)
         self._add_objects(located)
         return pending_id
 
@@ -173,7 +174,7 @@ class OpenLog:
         self._catch_up(uploads_only=True)
         while not self.sealed:
             self._require_writable()
-            if calls := self.aggregate.ledger.calls.all():
+            if calls := self.ledger.calls.all():
                 raise ConflictError(
                     f"cannot seal: the call to {calls[0].tool_name!r} is unfinished; "
                     "complete it, or call repair_unfinished_tools()"
@@ -186,6 +187,16 @@ class OpenLog:
                     raise
             else:
                 self.sealed = True
+
+    def archive(self, *, with_state: bool = True) -> Iterator[bytes]:
+        """Stream the log's archive."""
+        # The events are read again, so that the archive proves that the stored log is whole.
+        stored = self.backend.store.logs.select_events(self.id, lte=self.length)
+        if len(stored) != self.length:
+            self.info()
+            raise CorruptionError(f"the log of {self.id} has lost events since it was opened")
+        state = Chatend(self.ledger) if with_state else None
+        return self.backend.codecs.archive.encode(self.header, stored, state)
 
     def info(self) -> LogInfo:
         """Describe the stored log, which may be ahead of this one."""
@@ -215,9 +226,9 @@ class OpenLog:
             self._failure, self.reusable = error, False
             raise
         except IntegrityError:
-            raise self._passed() from None
+            raise self._outdated_error() from None
 
-    def _passed(self) -> ConflictError:
+    def _outdated_error(self) -> ConflictError:
         return ConflictError(
             f"another writer has changed session {self.id}; call refresh() and try again"
         )
@@ -237,11 +248,11 @@ class OpenLog:
             with self.backend.store.lock(self.id):
                 info, events = self.info(), self._read_on()
                 if uploads_only and not all(map(_is_upload, events)):
-                    raise self._passed()
+                    raise self._outdated_error()
                 located = self._locate_objects(events)
             # Should an event have no meaning, each later call meets it again.
             reusable, self.reusable = self.reusable, False
-            self.aggregate.apply(events)
+            self.ledger.apply(events)
             self._add_objects(located)
             self.reusable = reusable
         self.sealed = info.sealed
@@ -249,7 +260,7 @@ class OpenLog:
 
     def _read_on(self) -> list[Event]:
         """Read the newer events. The last known one is read too, and must still be the same."""
-        last = self.aggregate.ledger.events[-1:]
+        last = self.ledger.events[-1:]
         events = list(self.backend.log.after(self.id, self.length - len(last)))
         if events[: len(last)] != last:
             self.reusable = False

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from heapq import merge
 from itertools import islice
 
-from kcode_session_history.application.controls import DAMAGE
-from kcode_session_history.application.ports import Position
-from kcode_session_history.application.service import Service
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.ports.catalog import Position
+from kcode_session_history.application.projections.digests import DigestCache
+from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.domain.checks import coerce, require_count, require_text
 from kcode_session_history.domain.control import receipts
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
-from kcode_session_history.domain.errors import InvalidInputError
+from kcode_session_history.domain.errors import DAMAGE, InvalidInputError
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +55,19 @@ class Health:
         return not self.damaged
 
 
-class Listing(Service):
+class ListingService:
     """Scans over all sessions. None of them replays a log."""
+
+    def __init__(self, backend: Backend, controls: ControlRepository) -> None:
+        self._backend = backend
+        self._store = backend.store
+        self._controls = controls
+        self._digests = DigestCache(backend)
+
+    def forget(self, session_id: str) -> None:
+        """Drop what is kept in memory about a completed session."""
+        self._controls.forget(session_id)
+        self._digests.forget(session_id)
 
     def summaries(
         self, *, phase: Phase | None = None, limit: int | None = None, after: str | None = None

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any
 
+from kcode_session_history.application import logger
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.controls import DAMAGE, logger
 from kcode_session_history.domain.chatend.events import BoxCreated, allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.control.state import Key
-from kcode_session_history.domain.errors import NotFoundError
+from kcode_session_history.domain.errors import DAMAGE, NotFoundError
 
 TITLE_LENGTH = 512
 _FIRST_SWEEP = 64
@@ -29,7 +29,7 @@ class Digest:
     """The row of the listing that was last made from it."""
 
 
-class Digests:
+class DigestCache:
     """Reads each event once, and afterwards only what was appended."""
 
     def __init__(self, backend: Backend) -> None:
@@ -76,7 +76,7 @@ class Digests:
         self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._digests))
 
     def _update(self, session_id: str, known: Digest | None) -> Digest:
-        store, codec = self._backend.store, self._backend.log_codec
+        store, codec = self._backend.store, self._backend.codecs.log
         digest = Digest()
         if known and not known.damage:
             info = store.logs.info(session_id)

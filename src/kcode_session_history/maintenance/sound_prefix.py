@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kcode_session_history.application.ports import LogHeader
+from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.domain.errors import CorruptionError, StorageError
 from kcode_session_history.infrastructure.codecs import frames, journal_lines
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError

@@ -5,12 +5,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kcode_session_history.application.service import Service
-from kcode_session_history.domain.checks import (
-    require_filled,
-    require_idempotency_id,
-    validating,
-)
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.repositories.controls import ControlRepository
+from kcode_session_history.application.unit_of_work import WorkFactory
+from kcode_session_history.domain.checks import require_filled, require_idempotency_id, validating
 from kcode_session_history.domain.control import commands
 from kcode_session_history.domain.control.records import CommandStatus, Created, SessionCommand
 from kcode_session_history.domain.control.state import Change, Key
@@ -27,8 +25,13 @@ class CommandClaim:
     outcome: Any = None
 
 
-class Commands(Service):
+@dataclass(frozen=True)
+class CommandService:
     """Each session's ordered queue of commands."""
+
+    _backend: Backend
+    _controls: ControlRepository
+    _work: WorkFactory
 
     @validating
     def enqueue_command(
@@ -38,21 +41,17 @@ class Commands(Service):
         require_idempotency_id(idempotency_id)
         require_filled(kind, "kind")
         payload = freeze({} if payload is None else payload, "payload")
-        with self._controls.edit(id, "enqueue_command") as control:
-            if known := control.replayed_command(idempotency_id):
+        with self._work(id, "enqueue_command") as work:
+            if known := work.control.replayed_command(idempotency_id):
                 return Created(known, created=False)
-            now, command_id = self._backend.now(), self._backend.new_id()
-            command = commands.enqueue(control, now, command_id, idempotency_id, kind, payload)
-            self._controls.save(control, Change("enqueue_command", command))
+            now, command_id = work.now, self._backend.new_id()
+            command = commands.enqueue(work.control, now, command_id, idempotency_id, kind, payload)
+            work.commit(Change("enqueue_command", command))
         return Created(command, created=True)
-
-    def commands(self, id: str) -> list[SessionCommand]:
-        """List all the commands of a session, in sequence. A completed one's are archived."""
-        return sorted(self._control_records(id)[0], key=lambda item: item.sequence)
 
     def get_command(self, command_id: str) -> SessionCommand:
         """Get a command of a session in progress, to see its outcome or its cancellation."""
-        with self._holding(Key("command", command_id), write=False) as control:
+        with self._controls.read_by(Key("command", command_id)) as control:
             return control.commands[command_id]
 
     def command_heads(self) -> list[SessionCommand]:
@@ -68,30 +67,32 @@ class Commands(Service):
 
     def claim_command(self, command_id: str) -> SessionCommand:
         """Claim a head that is pending, or whose claimer died. Of all who try, one succeeds."""
-        with self._holding(Key("command", command_id)) as control:
-            command = control.commands[command_id]
+        with self._work.on(Key("command", command_id)) as work:
+            command = work.control.commands[command_id]
             holder = self._backend.holder(command.claimed_by)
-            command = commands.claim(control, command, self._backend.now(), holder, self._claimant)
-            self._controls.save(control, Change("claim_command", command))
+            command = commands.claim(
+                work.control, command, work.now, holder, self._backend.claimant
+            )
+            work.commit(Change("claim_command", command))
         return command
 
     def release_command(self, command_id: str) -> SessionCommand:
         """Give a claim back, so that the command is pending again."""
-        with self._holding(Key("command", command_id)) as control:
-            command = control.commands[command_id]
+        with self._work.on(Key("command", command_id)) as work:
+            command = work.control.commands[command_id]
             command = commands.release(command, self._backend.holder(command.claimed_by))
-            self._controls.save(control, Change("release_command", command))
+            work.commit(Change("release_command", command))
         return command
 
     def complete_command(self, command_id: str, outcome: object = None) -> SessionCommand:
         """Record the outcome of a claimed command. A second call keeps the first outcome."""
         outcome = freeze(outcome, "outcome")
-        with self._holding(Key("command", command_id)) as control:
-            command = control.commands[command_id]
+        with self._work.on(Key("command", command_id)) as work:
+            command = work.control.commands[command_id]
             if command.status is not CommandStatus.COMPLETE:
                 holder = self._backend.holder(command.claimed_by)
-                command = commands.complete(command, self._backend.now(), holder, outcome)
-                self._controls.save(control, Change("complete_command", command))
+                command = commands.complete(command, work.now, holder, outcome)
+                work.commit(Change("complete_command", command))
         return command
 
     @contextmanager

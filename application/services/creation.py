@@ -2,29 +2,42 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from eventsourcing.persistence import StoredEvent
 from pydantic_core import to_json
 
-from kcode_session_history.application.backend import require_uuid
-from kcode_session_history.application.controls import CompletedError
-from kcode_session_history.application.ports import LogHeader
-from kcode_session_history.application.service import Service
+from kcode_session_history.application.backend import Backend, require_uuid
+from kcode_session_history.application.object_data import ObjectSource
+from kcode_session_history.application.ports.streams import LogHeader
+from kcode_session_history.application.repositories.controls import (
+    CompletedError,
+    ControlRepository,
+)
+from kcode_session_history.application.repositories.log_cache import LogCache
+from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.boxes import BoxOwner
 from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.events import Event
+from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.ledger import Ledger
-from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.chatend.metadata import (
+    SessionKind,
+    SessionMetadata,
+    kind_of,
+    type_of,
+)
 from kcode_session_history.domain.checks import (
     check_storable,
     coerce,
     require_count,
     require_filled,
     require_idempotency_id,
+    require_list,
     require_mapping,
     require_text,
     validating,
@@ -46,8 +59,14 @@ MAX_DESCRIPTOR_BYTES = 64 * 1024
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(\.\d+)?([Zz]|[+-]\d\d:\d\d)")
 
 
-class Creation(Service):
-    """The ways into a session."""
+class CreationService:
+    """Makes sessions and opens them."""
+
+    def __init__(self, backend: Backend, controls: ControlRepository, logs: LogCache) -> None:
+        self._backend = backend
+        self._store = backend.store
+        self._controls = controls
+        self._logs = logs
 
     @validating
     def create_session(
@@ -57,12 +76,19 @@ class Creation(Service):
         kind: SessionKind = SessionKind.CONVERSATION,
         channel: object = None,
         created_at: str | datetime | None = None,
+        events: Iterable[Event] = (),
     ) -> Session:
-        """Make an active session with a new ID, and open it."""
+        """Make an active session with a new ID, and open it.
+
+        `events` are numbered from 1. The session appears with all of them, or not at all.
+        """
         metadata = self._new_metadata(kind, effective_context_tokens, channel, created_at)
-        state = checkpoints.first_state(metadata, checkpoints.type_of(metadata.kind), {})
-        self._create("start", metadata, state)
-        return self._open(metadata)
+        state = checkpoints.first_state(metadata, type_of(metadata.kind), {})
+        draft = Draft(Ledger(metadata, self._backend.pricing), metadata.created_at)
+        if events := require_list(events, "events"):
+            draft.add_events(events)
+        self.create("start", metadata, state, self._encoded(draft))
+        return self.open(metadata, draft.ledger.apply(draft.events) if events else None)
 
     @validating
     def open_session(self, session: str | SessionMetadata) -> Session:
@@ -74,14 +100,14 @@ class Creation(Service):
             return self._open_with(session)
         try:
             with self._controls.read(session) as control:
-                metadata = checkpoints.stored_metadata(control.record)
+                metadata = control.record.metadata
         except CompletedError:
             raise lifecycle.refusal(session, Phase.COMPLETE, "open_session") from None
         if metadata is None:
             raise ConflictError(
                 f"session {session} has no chatendMetadata; pass its SessionMetadata to open it"
             )
-        return self._open(metadata)
+        return self.open(metadata)
 
     @validating
     def start(
@@ -101,7 +127,7 @@ class Creation(Service):
         `state` is its first checkpoint. A duration and a prompt go into it as `selfTimeIntent`.
         """
         key = Key("start", require_idempotency_id(idempotency_id))
-        kind = checkpoints.kind_of(require_filled(session_type, "session_type"))
+        kind = kind_of(require_filled(session_type, "session_type"))
         started_at = self._backend.time_text(started_at, "started_at")
         if not (_RFC_3339.fullmatch(started_at) and times.parse(started_at)):
             raise InvalidInputError(f"started_at must be an RFC 3339 time, not {started_at!r:.80}")
@@ -114,7 +140,7 @@ class Creation(Service):
             first = checkpoints.first_state(
                 metadata, session_type, given, startIdempotencyId=key.value
             )
-            return self._create("start", metadata, first)
+            return self.create("start", metadata, first)
 
         return self._once(key, create)
 
@@ -145,13 +171,16 @@ class Creation(Service):
 
         def create() -> SessionRecord:
             about = self._new_metadata(kind, effective_context_tokens, None, started_at)
-            events = self._first_events(
-                about, lambda draft: draft.create_box("Source", BoxOwner.USER, text)
-            )
+            draft = Draft(Ledger(about), about.created_at)
+            draft.create_box("Source", BoxOwner.USER, text)
             state = checkpoints.first_state(about, source_session_type, {}, ingressSource=source)
-            return self._create("enqueue_ingress", about, state, events)
+            return self.create("enqueue_ingress", about, state, self._encoded(draft))
 
         return self._once(key, create)
+
+    def find_started(self, idempotency_id: str) -> SessionRecord | None:
+        """Return the session that `start` made for an idempotency ID, without making one."""
+        return self._replayed(Key("start", require_idempotency_id(idempotency_id)))
 
     def _new_metadata(
         self, kind: SessionKind, size: int, channel: object, created_at: str | datetime | None
@@ -167,12 +196,12 @@ class Creation(Service):
             session_id=self._backend.new_id(),
         )
 
-    def _first_events(
-        self, metadata: SessionMetadata, decide: Callable[[Draft], object]
-    ) -> list[StoredEvent]:
-        decide(draft := Draft(Ledger(metadata), metadata.created_at))
-        encode = self._backend.log_codec.to_stored_event
-        return [encode((metadata.session_id, event, None)) for event in draft.events]
+    def _encoded(self, draft: Draft) -> list[StoredEvent]:
+        encode, session_id = (
+            self._backend.codecs.log.to_stored_event,
+            draft.ledger.metadata.session_id,
+        )
+        return [encode((session_id, event, None)) for event in draft.events]
 
     def _once(self, key: Key, create: Callable[[], SessionRecord]) -> Created[SessionRecord]:
         if found := self._replayed(key):
@@ -193,13 +222,13 @@ class Creation(Service):
             raise CorruptionError(f"the journal of session {session_id} is missing")
         return receipts.as_record(receipt) if receipt else None
 
-    def _create(
+    def create(
         self,
         trigger: str,
         metadata: SessionMetadata,
         state: Mapping[str, Any],
         events: Sequence[StoredEvent] = (),
-        add_objects: Callable[[], None] = lambda: None,
+        objects: Mapping[EventId, ObjectSource] | None = None,
     ) -> SessionRecord:
         """Write the log, and only then the record that makes the session known."""
         session_id = metadata.session_id
@@ -211,14 +240,22 @@ class Creation(Service):
         with self._store.transaction():
             self._store.logs.create(LogHeader(session_id, metadata.created_at), events)
             with self._controls.hold(session_id) as control:
-                add_objects()
+                for event_id, (read, (name, media_type, *_)) in (objects or {}).items():
+                    with self._store.objects.stage(session_id, read(), name, media_type) as staged:
+                        staged.place(event_id, name)
                 self._controls.save(control, change)
         return record
 
-    def _open(self, metadata: SessionMetadata) -> Session:
+    def open(self, metadata: SessionMetadata, replayed: Ledger | None = None) -> Session:
+        """Open a session's log. Whoever has just made it can bring its ledger."""
         self._store.logs.reopen(metadata.session_id)
         try:
-            return Session(self._logs.take(metadata), self._logs.give_back)
+            log = (
+                StoredLog(self._backend, metadata, replayed)
+                if replayed
+                else self._logs.take(metadata)
+            )
+            return Session(log, self._logs.give_back)
         except NotFoundError:
             raise self._why_no_log(metadata.session_id) from None
 
@@ -229,10 +266,10 @@ class Creation(Service):
         self._backend.require_open()
         if self._controls.receipt(session_id):
             raise lifecycle.refusal(session_id, Phase.COMPLETE, "open_session")
-        session = self._open(metadata)
+        session = self.open(metadata)
         with self._controls.hold(session_id) as control:
             if not (control.exists or self._store.read_only or self._controls.receipt(session_id)):
-                state = checkpoints.first_state(metadata, checkpoints.type_of(metadata.kind), {})
+                state = checkpoints.first_state(metadata, type_of(metadata.kind), {})
                 record = lifecycle.begin("start", metadata, state, self._backend.now())
                 self._controls.save(control, Change("adopt", record))
         return session
@@ -244,14 +281,6 @@ class Creation(Service):
         if self._controls.receipt(session_id):
             return lifecycle.refusal(session_id, Phase.COMPLETE, "open_session")
         return NotFoundError(f"session {session_id} does not exist")
-
-
-@validating
-def create_filled(service: Creation, size: int, decide: Callable[[Draft], object]) -> str:
-    """Make a conversation that appears with the events of a decision, or not at all."""
-    metadata = service._new_metadata(SessionKind.CONVERSATION, size, None, None)
-    state = checkpoints.first_state(metadata, checkpoints.type_of(metadata.kind), {})
-    return service._create("start", metadata, state, service._first_events(metadata, decide)).id
 
 
 def _intent(requested_at: str, minutes: float | None, prompt: str | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The repository of control aggregates. It keeps them, and the catalog, up to date."""
 
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -8,23 +7,14 @@ from threading import Lock
 
 from eventsourcing.application import LRUCache
 
+from kcode_session_history.application import logger
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.ports import Catalog, Listing, Position
+from kcode_session_history.application.ports.catalog import Catalog, Listing, Position
 from kcode_session_history.domain.checks import require_id, require_text
-from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
-from kcode_session_history.domain.control.remains import keys_in
 from kcode_session_history.domain.control.state import Change, Control, ControlEvent, Key
-from kcode_session_history.domain.errors import (
-    CorruptionError,
-    NotFoundError,
-    UnsupportedFormatError,
-)
+from kcode_session_history.domain.errors import DAMAGE, CorruptionError, NotFoundError
 from kcode_session_history.domain.times import format_exact_time
-
-logger = logging.getLogger("kcode_session_history")
-
-DAMAGE = (CorruptionError, UnsupportedFormatError)
 
 _CACHE_SIZE = 4096
 
@@ -37,7 +27,7 @@ class CompletedError(NotFoundError):
         self.receipt = receipt
 
 
-class Controls:
+class ControlRepository:
     """Hands out each session's `Control`, current and under the session's lock."""
 
     def __init__(self, backend: Backend) -> None:
@@ -98,6 +88,16 @@ class Controls:
             Key("archive", session_or_archive_id)
         )
 
+    def receipt_if_gone(self, session_id: str) -> CompletionReceipt | None:
+        """Explain a failure on a session that had a record. Only completion may take its log."""
+        try:
+            with suppress(*DAMAGE):
+                self._store.logs.info(session_id)
+        except NotFoundError:
+            if not self.receipt(session_id):
+                raise CorruptionError(f"the log of session {session_id} is missing") from None
+        return self.receipt(session_id)
+
     @contextmanager
     def read(self, session_id: str) -> Iterator[Control]:
         """Hold a session in progress. Raise `CompletedError` for a completed one."""
@@ -118,17 +118,14 @@ class Controls:
             yield control
 
     @contextmanager
-    def edit(
-        self, session_id: str, trigger: str, expected_version: int | None = None
-    ) -> Iterator[Control]:
-        """Hold a session in order to change it."""
-        self._backend.require_writable()
-        try:
-            with self.read(session_id) as control:
-                lifecycle.check_version(control.record, expected_version)
-                yield control
-        except CompletedError:
-            raise lifecycle.refusal(session_id, Phase.COMPLETE, trigger) from None
+    def read_by(self, key: Key) -> Iterator[Control]:
+        """Hold the session in progress that has a command or a stop."""
+        if session_id := self.find(Key(key.kind, require_id(key.value, f"the {key.kind}'s ID"))):
+            with self.hold(session_id) as control:
+                if key.value in control.commands or key.value in control.stops:
+                    yield control
+                    return
+        raise NotFoundError(f"no session in progress has the {key.kind} {key.value}")
 
     @contextmanager
     def hold(self, session_id: str) -> Iterator[Control]:
@@ -146,7 +143,7 @@ class Controls:
     def check_fits(self, session_id: str, change: Change) -> None:
         """Refuse a change that is too large, before anything is written on its account."""
         (event,) = self._events(Control(session_id), [change])
-        self._backend.journal_codec.to_stored_event(event)
+        self._backend.codecs.journal.to_stored_event(event)
 
     def compact(self, session_id: str) -> None:
         """Replace a journal with its snapshot."""
@@ -154,7 +151,7 @@ class Controls:
         with self.read(session_id) as control:
             if control.compactable:
                 events = self._events(control, control.snapshot())
-                encode = self._backend.journal_codec.to_stored_event
+                encode = self._backend.codecs.journal.to_stored_event
                 self._store.on_rollback(partial(self.forget, session_id))
                 self._store.journals.replace([encode(event) for event in events])
                 self._cache.put(session_id, Control(session_id).evolve(events))
@@ -204,8 +201,8 @@ class Controls:
             try:
                 control = self._current(session_id, keep)
             except DAMAGE:
-                remains = self._store.journals.raw_journal(session_id)
-                self._unlisted[session_id] = frozenset(keys_in(remains))
+                raw = self._store.journals.raw_journal(session_id)
+                self._unlisted[session_id] = frozenset(self._backend.codecs.journal.keys_in(raw))
                 catalog.drop(session_id)
             else:
                 if control.exists:

@@ -2,8 +2,11 @@
 
 import math
 import time
+from dataclasses import dataclass
 
-from kcode_session_history.application.service import Service
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.repositories.controls import ControlRepository
+from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.checks import require_idempotency_id, require_seconds, validating
 from kcode_session_history.domain.control import stops
 from kcode_session_history.domain.control.records import Created, StopRequest, StopScope, StopStatus
@@ -14,8 +17,13 @@ from kcode_session_history.domain.times import instant
 STOP_POLL_SECONDS = 0.02
 
 
-class Stops(Service):
+@dataclass(frozen=True)
+class StopService:
     """Stop requests. They change neither a session's phase nor its version."""
+
+    _backend: Backend
+    _controls: ControlRepository
+    _work: WorkFactory
 
     @validating
     def request_stop(
@@ -27,18 +35,14 @@ class Stops(Service):
         scope is `turn` for a live conversation, `self-time-run` for self time, else `session`.
         """
         require_idempotency_id(idempotency_id)
-        with self._controls.edit(id, "request_stop") as control:
-            if known := control.replayed_stop(idempotency_id):
+        with self._work(id, "request_stop") as work:
+            if known := work.control.replayed_stop(idempotency_id):
                 return Created(known, created=False)
-            now, stop_id = self._backend.now(), self._backend.new_id()
-            stop, command = stops.request(control, now, stop_id, idempotency_id, scope)
+            now, stop_id = work.now, self._backend.new_id()
+            stop, command = stops.request(work.control, now, stop_id, idempotency_id, scope)
             cancellation = [Change("cancel_command", command)] if command else []
-            self._controls.save(control, Change("request_stop", stop), *cancellation)
+            work.commit(Change("request_stop", stop), *cancellation)
         return Created(stop, created=True)
-
-    def stops(self, id: str) -> list[StopRequest]:
-        """List all the stops of a session, oldest first. A completed one's are archived."""
-        return self._control_records(id)[1]
 
     def stop_heads(self) -> list[StopRequest]:
         """List each session's earliest pending stop, oldest first. Idle, it costs little."""
@@ -61,9 +65,9 @@ class Stops(Service):
     def complete_stop(self, request_id: str, outcome: object = None) -> StopRequest:
         """Record that a stop has been acted on. A second call keeps the first outcome."""
         outcome = freeze(outcome, "outcome")
-        with self._holding(Key("stop", request_id)) as control:
-            stop = control.stops[request_id]
+        with self._work.on(Key("stop", request_id)) as work:
+            stop = work.control.stops[request_id]
             if stop.status is StopStatus.PENDING:
-                stop = stops.complete(stop, self._backend.now(), outcome)
-                self._controls.save(control, Change("complete_stop", stop))
+                stop = stops.complete(stop, work.now, outcome)
+                work.commit(Change("complete_stop", stop))
         return stop

@@ -1,0 +1,1 @@
+"""Loads and saves the aggregates, in progress or archived."""

@@ -1,0 +1,100 @@
+"""Completed sessions: what completion puts into the archive, and how it is read back."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+from eventsourcing.persistence import StoredEvent
+from pydantic import ValidationError
+
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.object_data import ObjectSource
+from kcode_session_history.application.ports.blobs import ObjectInfo
+from kcode_session_history.application.ports.mappers import ArchiveContents
+from kcode_session_history.domain.chatend.identifiers import PendingId
+from kcode_session_history.domain.chatend.metadata import SessionMetadata
+from kcode_session_history.domain.checks import describe
+from kcode_session_history.domain.control import receipts
+from kcode_session_history.domain.control.records import (
+    CamelRecord,
+    CompletionReceipt,
+    SessionCommand,
+    SessionRecord,
+    StopRequest,
+)
+from kcode_session_history.domain.errors import CorruptionError, InvalidInputError, NotFoundError
+from kcode_session_history.domain.values import Count, Text
+
+
+class ArchivedObject(CamelRecord):
+    """What an archived object was."""
+
+    file_name: Text
+    media_type: Text
+    size: Count
+
+
+class FinalRecords(CamelRecord):
+    """A completed session's control state. `other_records` are journal lines of unknown kinds."""
+
+    lifecycle: SessionRecord
+    commands: list[SessionCommand]
+    stops: list[StopRequest]
+    other_records: list[Text]
+    objects: dict[str, ArchivedObject]
+
+
+class ArchivedSession:
+    """A completed session. Each part of it is read when it is first needed."""
+
+    def __init__(self, backend: Backend, receipt: CompletionReceipt) -> None:
+        self.receipt = receipt
+        self._backend = backend
+
+    @property
+    def record(self) -> SessionRecord:
+        """The record that the receipt stands for."""
+        return receipts.as_record(self.receipt)
+
+    @property
+    def metadata(self) -> SessionMetadata | None:
+        """The metadata that the session began with. The archive has it as it ended."""
+        first = self._final.lifecycle.metadata if self._final else None
+        return first or (self._contents.metadata if self._contents else None)
+
+    def control_records(self) -> tuple[list[SessionCommand], list[StopRequest]]:
+        """Return the commands and the stops."""
+        return (self._final.commands, self._final.stops) if self._final else ([], [])
+
+    def stored_events(self) -> Sequence[StoredEvent] | None:
+        """Return the stored events, or `None` if they went to an archive of the caller's own."""
+        return self._contents.events if self._contents else None
+
+    def object(self, pending_id: PendingId) -> ObjectSource:
+        """Find an object."""
+        about = self._final.objects.get(pending_id) if self._final else None
+        if about is None:
+            session_id = self.receipt.session_id
+            raise NotFoundError(f"the archive has no object {pending_id} of {session_id}")
+        read = partial(self._backend.archive.read, self.receipt.object_ids[pending_id])
+        return ObjectSource(read, ObjectInfo(about.file_name, about.media_type, about.size))
+
+    @cached_property
+    def _final(self) -> FinalRecords | None:
+        if self.receipt.control_object_id is None:
+            return None
+        data = b"".join(self._backend.archive.read(self.receipt.control_object_id))
+        try:
+            return FinalRecords.model_validate_json(data)
+        except ValidationError as error:
+            problem = f"the archived control records are bad: {describe(error)}"
+            raise CorruptionError(problem) from None
+
+    @cached_property
+    def _contents(self) -> ArchiveContents | None:
+        try:
+            data = b"".join(self._backend.archive.read(self.receipt.session_object_id))
+        except (NotFoundError, InvalidInputError):
+            if self.receipt.control_object_id is None:
+                return None
+            raise
+        return self._backend.codecs.archive.decode(data)

@@ -1,0 +1,78 @@
+"""Finds a session wherever it is, so that a reader need not know whether it has completed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+from eventsourcing.persistence import StoredEvent
+
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.object_data import ObjectSource
+from kcode_session_history.application.ports.store import Store
+from kcode_session_history.application.repositories.archives import ArchivedSession
+from kcode_session_history.application.repositories.controls import (
+    CompletedError,
+    ControlRepository,
+)
+from kcode_session_history.domain.chatend.identifiers import PendingId
+from kcode_session_history.domain.chatend.metadata import SessionMetadata
+from kcode_session_history.domain.control.records import SessionCommand, SessionRecord, StopRequest
+from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class LiveSession:
+    """A session in progress, with the same methods as an `ArchivedSession`."""
+
+    _store: Store
+    _controls: ControlRepository
+    record: SessionRecord
+
+    @property
+    def metadata(self) -> SessionMetadata | None:
+        """The metadata that the session began with."""
+        return self.record.metadata
+
+    def control_records(self) -> tuple[list[SessionCommand], list[StopRequest]]:
+        """Return the commands and the stops."""
+        with self._controls.read(self.record.id) as control:
+            return list(control.commands.values()), list(control.stops.values())
+
+    def stored_events(self) -> Sequence[StoredEvent]:
+        """Return the stored events."""
+        with self._store.lock(self.record.id):
+            self._store.logs.info(self.record.id)  # A missing log must not read as an empty one.
+            return self._store.logs.select_events(self.record.id)
+
+    def object(self, pending_id: PendingId) -> ObjectSource:
+        """Find an object that the log is known to have."""
+        objects, place = self._store.objects, (self.record.id, pending_id.number)
+        return ObjectSource(partial(objects.read, *place), objects.describe(*place))
+
+
+FoundSession: TypeAlias = LiveSession | ArchivedSession
+
+
+@dataclass(frozen=True)
+class SessionFinder:
+    """Finds sessions by their own ID or by their archive's."""
+
+    _backend: Backend
+    _controls: ControlRepository
+
+    def read(self, session_id: str, read: Callable[[FoundSession], T]) -> T:
+        """Read from a session. If it completes meanwhile, read again from its archive."""
+        try:
+            with self._controls.read(session_id) as control:
+                live = LiveSession(self._backend.store, self._controls, control.record)
+        except CompletedError as done:
+            return read(ArchivedSession(self._backend, done.receipt))
+        try:
+            return read(live)
+        except (NotFoundError, ConflictError, CorruptionError):
+            if receipt := self._controls.receipt_if_gone(session_id):
+                return read(ArchivedSession(self._backend, receipt))
+            raise

@@ -1,0 +1,1 @@
+"""The use cases. `HistoryFacade` composes them."""

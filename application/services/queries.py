@@ -1,0 +1,91 @@
+"""Reads one session: cheaply, or whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.ports.streams import LogHeader
+from kcode_session_history.application.repositories.finder import (
+    FoundSession,
+    LiveSession,
+    SessionFinder,
+)
+from kcode_session_history.application.repositories.log_cache import LogCache
+from kcode_session_history.domain.chatend.aggregate import Chatend, LedgerLease
+from kcode_session_history.domain.chatend.events import Event
+from kcode_session_history.domain.chatend.ledger import Ledger
+from kcode_session_history.domain.chatend.projection import ContextProjection
+from kcode_session_history.domain.checks import require_id
+from kcode_session_history.domain.control.records import SessionCommand, SessionRecord, StopRequest
+
+
+@dataclass(frozen=True)
+class SessionView:
+    """A session, whole, as it was when it was read."""
+
+    record: SessionRecord
+    events: Sequence[Event] = field(default=(), repr=False)
+    state: Chatend | None = None
+    """The replayed state, or `None` if the metadata for replay is not known."""
+    context: ContextProjection | None = field(default=None, repr=False)
+    """The exact model input, or `None` with `state`. It is never made up from anything else."""
+
+
+@dataclass(frozen=True)
+class QueryService:
+    """Reads one session, by its own ID or by its archive's."""
+
+    _backend: Backend
+    _finder: SessionFinder
+    _logs: LogCache
+
+    def get(self, id: str) -> SessionRecord:
+        """Return a session's record, without reading its log."""
+        return self._finder.read(id, lambda found: found.record)
+
+    def read(self, id: str) -> SessionView:
+        """Return a session's record, its events and its exact context, after completion too."""
+        return self._finder.read(id, self._view)
+
+    def stored_events(self, id: str) -> list[dict[str, Any]]:
+        """List a session's events as they are stored: each has a `role` and a `text`."""
+        return [*map(from_json, self.stored_json(id))]
+
+    def stored_json(self, id: str) -> list[bytes]:
+        """List the same as `stored_events`, with each event left as JSON."""
+        return self._finder.read(id, lambda found: [it.state for it in found.stored_events() or ()])
+
+    def log_header(self, id: str) -> LogHeader:
+        """Return the ID and the time that the metadata of a session in progress must have."""
+        self._backend.require_open()
+        return self._backend.store.logs.info(require_id(id, "id")).header
+
+    def commands(self, id: str) -> list[SessionCommand]:
+        """List all the commands of a session in sequence, after completion too."""
+        commands, _ = self._finder.read(id, lambda found: found.control_records())
+        return sorted(commands, key=lambda command: command.sequence)
+
+    def stops(self, id: str) -> list[StopRequest]:
+        """List all the stops of a session, oldest first, after completion too."""
+        return self._finder.read(id, lambda found: found.control_records()[1])
+
+    def _view(self, found: FoundSession) -> SessionView:
+        record, metadata = found.record, found.metadata
+        if isinstance(found, LiveSession):
+            with self._logs.borrow(record.id, metadata) as log:
+                events = tuple(log.ledger.events)
+                if metadata is None:
+                    return SessionView(record, events)
+                state = Chatend(lease := LedgerLease(log.ledger), self._backend.clock_text)
+                context = state.projection()
+                lease.end()
+            return SessionView(record, events, state, context)
+        stored = found.stored_events()
+        events = tuple(map(self._backend.codecs.log.to_domain_event, stored or ()))
+        if stored is None or metadata is None:
+            return SessionView(record, events)
+        state = Chatend(Ledger(metadata, self._backend.pricing).apply(events))
+        return SessionView(record, events, state, state.projection())

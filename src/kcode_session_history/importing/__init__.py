@@ -1,0 +1,1 @@
+"""Reads conversations that other programs have saved."""
