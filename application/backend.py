@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from uuid import UUID
@@ -13,8 +14,13 @@ from kcode_session_history.application.repositories.event_stream import EventStr
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.domain.control.retry import RetryPolicy
-from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+from kcode_session_history.domain.control.policy import Rules
+from kcode_session_history.domain.errors import (
+    DAMAGE,
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+)
 
 
 class Backend:
@@ -27,7 +33,7 @@ class Backend:
         *,
         clock: times.Clock | None,
         ids: Callable[[], UUID | str],
-        retry_policy: RetryPolicy,
+        rules: Rules,
         pricing: Pricing,
         archive: Archive,
     ) -> None:
@@ -41,11 +47,10 @@ class Backend:
             if clock
             else lambda: _format_second(time.time() // 1)
         )
-        self.retry_policy = retry_policy
+        self.rules = rules
         self.pricing = pricing
         self.archive = archive
         self.closed = False
-        self.has_claimed = False
         self._ids = ids
 
     def now(self) -> datetime:
@@ -65,12 +70,27 @@ class Backend:
 
     def claimant(self) -> str:
         """Return the name that this history puts on its claims."""
-        self.has_claimed = True
         return self.store.claimant()
 
-    def holder(self, claimant: str | None) -> Holder:
-        """Tell whose a claim is."""
-        return Holder.NOBODY if claimant is None else self.store.holder(claimant)
+    def claimant_status(self, claimant: str) -> Holder:
+        """Tell whether a claimant is us, another that lives, or dead."""
+        return self.store.holder(claimant)
+
+    def last_activity(self, session_id: str) -> int | None:
+        """Return the instant at which the holder of a claim last wrote to a session."""
+        return self.store.logs.last_activity(session_id)
+
+    def is_sealed(self, session_id: str) -> bool:
+        """Tell whether a session's log is sealed. Damage is left for whoever opens the log."""
+        with suppress(NotFoundError, *DAMAGE):
+            return self.store.logs.is_sealed(session_id)
+        return False
+
+    def log_length(self, session_id: str) -> int | None:
+        """Count the events of a session's log, unless it is damaged."""
+        with suppress(NotFoundError, *DAMAGE):
+            return self.store.logs.info(session_id).length
+        return None
 
     def require_open(self) -> None:
         """Refuse any use after `close`."""

@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from kcode_session_history.application import logger
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.gate import WriteGate
 from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.repositories.finder import SessionFinder
 from kcode_session_history.application.repositories.log_cache import LogCache
@@ -20,8 +21,8 @@ from kcode_session_history.application.services.queries import QueryService
 from kcode_session_history.application.services.stop_requests import StopService
 from kcode_session_history.application.services.summaries import ListingService
 from kcode_session_history.application.unit_of_work import WorkFactory
-from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.domain.control.records import Phase
+from kcode_session_history.domain.control.claims import Claim
+from kcode_session_history.domain.control.records import Phase, describe_error
 from kcode_session_history.domain.errors import (
     ConflictError,
     InvalidInputError,
@@ -51,17 +52,18 @@ class HistoryFacade:
     def __init__(self, backend: Backend, cache_bytes: int) -> None:
         self._backend = backend
         self._controls = controls = ControlRepository(backend)
-        self._logs = logs = LogCache(backend, cache_bytes)
-        work, finder = WorkFactory(backend, controls, logs), SessionFinder(backend, controls)
-        self._creation = CreationService(backend, controls, logs)
+        self._work = work = WorkFactory(backend, controls)
+        gate, finder = WriteGate(backend, controls, work), SessionFinder(backend, controls)
+        self._logs = logs = LogCache(backend, controls, gate, cache_bytes)
+        self._creation = CreationService(backend, controls, gate, logs)
         self._forks = ForkService(backend, finder, self._creation)
-        self._queries = QueryService(backend, finder, logs)
+        self._queries = QueryService(backend, controls, finder, logs)
         self._listing = ListingService(backend, controls)
         self._ingress = IngressService(backend, controls, work)
-        self._completion = CompletionService(backend, work, self._ingress, self._listing.forget)
+        self._completion = CompletionService(backend, work, logs, self._listing.forget)
         self._commands = CommandService(backend, controls, work)
         self._stops = StopService(backend, controls, work)
-        self._objects = ObjectService(backend, work, finder, logs)
+        self._objects = ObjectService(backend, work, gate, finder, logs)
         if not backend.store.read_only:
             self._recover()
 
@@ -95,11 +97,12 @@ class HistoryFacade:
     receipts = _delegate("_completion", CompletionService.receipts)
 
     enqueue_command = _delegate("_commands", CommandService.enqueue_command)
-    get_command = _delegate("_commands", CommandService.get_command)
+    get_command = _delegate("_queries", QueryService.get_command)
     command_heads = _delegate("_commands", CommandService.command_heads)
     claimable_commands = _delegate("_commands", CommandService.claimable_commands)
     claim_command = _delegate("_commands", CommandService.claim_command)
     release_command = _delegate("_commands", CommandService.release_command)
+    fail_command = _delegate("_commands", CommandService.fail_command)
     complete_command = _delegate("_commands", CommandService.complete_command)
     processing = _delegate("_commands", CommandService.processing)
 
@@ -122,32 +125,19 @@ class HistoryFacade:
 
     def close(self) -> None:
         """Give back every claim, and let go of the store. A second call does nothing."""
-        if self._backend.closed:
-            return
-        try:
-            if self._backend.has_claimed:
-                self._release_claims()
-        except StorageError as error:
-            logger.warning("claims are left for others to take over: %s", error)
-        finally:
-            self._backend.closed = True
-            self._logs.clear()
-            self._backend.store.close()
+        self._close(None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._close(error)
 
     def _recover(self) -> None:
         self._backend.store.recover()
         # The other sessions wait for the first query over all, which many programs never make.
         catalog = self._controls.index(self._backend.store.needs_recovery)
-        claimed = catalog.page(Phase.INGRESS_IN_PROGRESS, None, None)
-        self._ingress.requeue_abandoned(
-            [(record, self._backend.holder(record.claimed_by)) for record in claimed]
-        )
+        self._ingress.requeue(catalog.page(Phase.INGRESS_IN_PROGRESS, None, None))
         for session_id in catalog.compactable():
             try:
                 self._controls.compact(session_id)
@@ -157,12 +147,25 @@ class HistoryFacade:
                 # A full disk must not keep the store from opening: the journal is still whole.
                 logger.warning("the journal of %s was not compacted: %s", session_id, error)
 
-    def _release_claims(self) -> None:
-        for record, holder in self._ingress.claims():
-            if holder is Holder.US:
-                with suppress(ConflictError):
-                    self.release_ingress(record.id)
-        for head in self.command_heads():
-            if self._backend.holder(head.claimed_by) is Holder.US:
+    def _close(self, error: BaseException | None) -> None:
+        if self._backend.closed:
+            return
+        try:
+            for claim in list(self._work.claims.by_session.values()):
                 with suppress(ConflictError, NotFoundError):
-                    self.release_command(head.id)
+                    self._give_back(claim, error)
+        except StorageError as failure:
+            logger.warning("claims are left for others to take over: %s", failure)
+        finally:
+            self._backend.closed = True
+            self._logs.clear()
+            self._backend.store.close()
+
+    def _give_back(self, claim: Claim, error: BaseException | None) -> None:
+        """End a claim. After an exception the attempt counts, or the work could repeat for ever."""
+        if claim.command_id is None:
+            self.release_ingress(claim.session_id, interrupted=error is not None)
+        elif error is None:
+            self.release_command(claim.command_id)
+        else:
+            self.fail_command(claim.command_id, describe_error(error))

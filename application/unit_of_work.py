@@ -1,72 +1,127 @@
 """The unit of work: a use case locks one session, decides, and stores the result in one write."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import datetime
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.repositories.controls import (
     CompletedError,
     ControlRepository,
 )
-from kcode_session_history.application.repositories.log_cache import LogCache
-from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.control import lifecycle
-from kcode_session_history.domain.control.records import Phase, SessionRecord
-from kcode_session_history.domain.control.state import Change, Control, Key
-from kcode_session_history.domain.errors import CorruptionError, NotFoundError
+from kcode_session_history.domain.control.claims import Claim
+from kcode_session_history.domain.control.decision import Decision, refusal
+from kcode_session_history.domain.control.records import Phase, SessionCommand
+from kcode_session_history.domain.control.state import Control, Key
+from kcode_session_history.domain.errors import DAMAGE
+from kcode_session_history.domain.times import instant
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class CommandClaim:
+    """A command that is being processed. Set `outcome` to what its client should be told."""
+
+    command: SessionCommand
+    outcome: Any = None
+
+
+@dataclass
+class OwnClaims:
+    """The claims that one history has made. Each entry changes under its session's lock."""
+
+    by_session: dict[str, Claim] = field(default_factory=dict)
+    """Each claim that the history has not ended itself. It may have lost some of them."""
+    blocks: dict[Claim, CommandClaim] = field(default_factory=dict)
+    """The `processing` blocks that are open, and whose commands this history has not completed."""
+
+    def put(self, session_id: str, claim: Claim | None) -> None:
+        """Replace a session's entry."""
+        if claim is None:
+            self.by_session.pop(session_id, None)
+        else:
+            self.by_session[session_id] = claim
+
+
 class UnitOfWork:
-    """One locked session. Nothing is stored until `commit`."""
+    """One locked session. Use cases add to `decision`, and nothing is stored until `commit`."""
 
-    _controls: ControlRepository
-    control: Control
-    now: datetime
+    def __init__(
+        self, backend: Backend, controls: ControlRepository, claims: OwnClaims, control: Control
+    ) -> None:
+        self._store, self._controls, self._claims = backend.store, controls, claims
+        self._first_claim = claims.by_session.get(control.session_id)
+        self.decision = Decision(control, backend.now(), backend, self._first_claim)
 
-    def commit(self, *changes: Change) -> Control:
-        """Store changes in one write, and return the state that they lead to."""
-        self._controls.save(self.control, *changes)
-        return self.control
+    def commit(self) -> Decision:
+        """Store the decided changes in one write."""
+        decision = self.decision
+        session_id, claim = decision.record.id, decision.claim
+        if (
+            decision.shows_activity
+            and claim
+            and claim == self._first_claim
+            and not decision.claim_lost
+        ):
+            self._store.logs.note_activity(session_id, instant(decision.now))
+        if decision.changes:
+            self._controls.save(decision.stored, *decision.changes)
+        self._keep_claim()
+        return decision
+
+    def forgive(self) -> None:
+        """Let this history write again after a lost claim, once somebody has done that work."""
+        if self.decision.claim not in self._claims.blocks:
+            self.decision.forget_finished_claim()
+            self._keep_claim()
+
+    def _keep_claim(self) -> None:
+        session_id, put = self.decision.record.id, self._claims.put
+        if self.decision.claim != self._first_claim:
+            self._store.on_rollback(partial(put, session_id, self._first_claim))
+            put(session_id, self.decision.claim)
 
 
-@dataclass(frozen=True)
 class WorkFactory:
     """Begins the units of work of one history."""
 
-    _backend: Backend
-    _controls: ControlRepository
-    _logs: LogCache
+    def __init__(self, backend: Backend, controls: ControlRepository) -> None:
+        self.claims = OwnClaims()
+        self._backend = backend
+        self._controls = controls
 
     @contextmanager
     def __call__(
         self, session_id: str, call: str, expected_version: int | None = None
     ) -> Iterator[UnitOfWork]:
-        """Lock a session in progress. `call` names the use case in a refusal."""
+        """Lock a session in progress to change it. `call` names the use case in a refusal."""
         self._backend.require_writable()
         try:
             with self._controls.read(session_id) as control:
                 lifecycle.check_version(control.record, expected_version)
-                yield UnitOfWork(self._controls, control, self._backend.now())
+                yield self.begin(control)
         except CompletedError:
-            raise lifecycle.refusal(session_id, Phase.COMPLETE, call) from None
+            raise refusal(session_id, Phase.COMPLETE, call) from None
 
     @contextmanager
     def on(self, key: Key) -> Iterator[UnitOfWork]:
-        """Lock the session that has a command or a stop."""
+        """Lock the session that has a command or a stop, to change it."""
         self._backend.require_writable()
         with self._controls.read_by(key) as control:
-            yield UnitOfWork(self._controls, control, self._backend.now())
+            yield self.begin(control)
 
     @contextmanager
-    def changing_log(self, record: SessionRecord, call: str) -> Iterator[StoredLog]:
-        """Borrow a log to change it. If the session completes meanwhile, say that instead."""
-        try:
-            with self._logs.borrow(record.id, record.metadata) as log:
-                yield log
-        except (NotFoundError, CorruptionError):
-            if self._controls.receipt_if_gone(record.id):
-                raise lifecycle.refusal(record.id, Phase.COMPLETE, call) from None
-            raise
+    def if_sound(self, session_id: str) -> Iterator[UnitOfWork | None]:
+        """Lock a session that a scan found. It is `None` if it has completed or is damaged."""
+        with ExitStack() as stack:
+            work = None
+            with suppress(*DAMAGE):
+                control = stack.enter_context(self._controls.hold(session_id))
+                work = self.begin(control) if control.exists else None
+            yield work
+
+    def begin(self, control: Control) -> UnitOfWork:
+        """Begin work on a session that the caller has locked."""
+        return UnitOfWork(self._backend, self._controls, self.claims, control)

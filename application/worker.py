@@ -10,7 +10,14 @@ from typing import Any, TypeAlias
 from kcode_session_history.application import logger
 from kcode_session_history.application.history import HistoryFacade
 from kcode_session_history.application.session import Session
-from kcode_session_history.domain.chatend.events import HistoryIngressStarted, SourceTerminated
+from kcode_session_history.domain.chatend.custom import CustomEvent
+from kcode_session_history.domain.chatend.events import (
+    CapacityError,
+    EventKind,
+    HistoryIngressStarted,
+    SessionConfigured,
+    SourceTerminated,
+)
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata, kind_of
 from kcode_session_history.domain.checks import (
     require_count,
@@ -18,9 +25,17 @@ from kcode_session_history.domain.checks import (
     require_seconds,
     require_text,
 )
-from kcode_session_history.domain.control import stops
-from kcode_session_history.domain.control.lifecycle import MAX_DIAGNOSTIC_LENGTH
-from kcode_session_history.domain.control.records import CompletionReceipt, SessionRecord
+from kcode_session_history.domain.control import lifecycle, stops
+from kcode_session_history.domain.control.claims import Claim
+from kcode_session_history.domain.control.records import (
+    MAX_DIAGNOSTIC_LENGTH,
+    SESSION_ENDED,
+    Commit,
+    CompletionReceipt,
+    SessionCommand,
+    SessionRecord,
+    describe_error,
+)
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import (
     DAMAGE,
@@ -59,6 +74,10 @@ class _ShuttingDown(BaseException):
     pass
 
 
+class IngressStopped(CustomEvent, label="session-history.ingress-stopped"):
+    """A stop cut the ingress short. What it had done by then was committed."""
+
+
 class IngressJob:
     """What a handler works on: the open session, and the record with its last checkpoint."""
 
@@ -75,9 +94,16 @@ class IngressJob:
         """Whether somebody has asked this ingress to stop."""
         return any(map(stops.stops_ingress, self._history.stops(self.record.id)))
 
+    @property
+    def unanswered_commands(self) -> list[SessionCommand]:
+        """The commands that the end of the session cut off, such as a user's last message."""
+        commands = self._history.commands(self.record.id)
+        return [command for command in commands if command.outcome == SESSION_ENDED]
+
     def checkpoint(self, state: Mapping[str, Any]) -> None:
         """Save progress. A later attempt finds it in `record.state`."""
-        self.record = self._history.checkpoint(self.record.id, state, expected_version=None)
+        version = _version_if_held(self._history, self.record)
+        self.record = self._history.checkpoint(self.record.id, state, expected_version=version)
 
     def check(self) -> None:
         """Leave the handler if it should not go on. Call this between its steps.
@@ -94,7 +120,7 @@ class IngressJob:
             raise _ShuttingDown
 
 
-IngressHandler: TypeAlias = Callable[[IngressJob], CompletionReceipt | None]
+IngressHandler: TypeAlias = Callable[[IngressJob], Commit | CompletionReceipt | None]
 """Does a session's ingress. It returns a receipt only if it archived the session itself."""
 
 
@@ -129,7 +155,8 @@ class IngressWorker:
         self._context_size = require_count(effective_context_tokens, "effective_context_tokens", 1)
         self._shutdown = Event()
         self._stepping = Lock()
-        self._unsettled: str | None = None
+        self._unsettled: tuple[SessionRecord, bool] | None = None
+        """The claim that we have yet to end, and whether that would count as an interruption."""
 
     def run(self) -> None:
         """Work until `stop` is called. A failing store is logged and tried again."""
@@ -153,44 +180,67 @@ class IngressWorker:
 
     def _step(self) -> IngressResult | None:
         self._give_back()
-        record = self._history.next_ingress()
-        if record is None:
+        if (record := self._claim_next()) is None:
             return None
-        if self._history.read_only:
-            raise ConflictError("the session history is open read-only")
-        try:
-            record = self._history.start_ingress(record.id, expected_version=record.version)
-        except ConflictError:
-            return None
-        self._unsettled = record.id
+        self._unsettled = record, True
         try:
             return self._attempt(record)
         except _ShuttingDown:
+            self._unsettled = record, False
             return IngressResult(record.id)
         finally:
             with suppress(StorageError):
                 self._give_back()
 
+    def _claim_next(self) -> SessionRecord | None:
+        """Claim the next session. If another worker gets there first, try the one after it."""
+        tried = set()
+        while (record := self._history.next_ingress()) and (record.id, record.version) not in tried:
+            if self._history.read_only:
+                raise ConflictError("the session history is open read-only")
+            tried.add((record.id, record.version))
+            with suppress(ConflictError):
+                return self._history.start_ingress(record.id, expected_version=record.version)
+        return None
+
     def _attempt(self, record: SessionRecord) -> IngressResult:
-        stage = "prepare"
+        history, stage, result = self._history, "prepare", None
         try:
-            receipt = None
-            if not record.completing:
+            if lifecycle.needs_handler(record):
                 with self._open(record) as session:
                     _prepare(session)
                     stage = "handler"
-                    with suppress(CapacityExceededError, _Stopped):
-                        job = IngressJob(self._history, record, session, self._shutdown)
-                        receipt = _own_receipt(self._handler(job))
-            stage = "commit"
-            result = IngressResult(record.id, receipt=self._history.complete(record.id, receipt))
+                    result = self._run_handler(IngressJob(history, record, session, self._shutdown))
+            stage, version = "commit", _version_if_held(history, record)
+            receipt = history.complete(record.id, result, expected_version=version)
         except Exception as error:
             logger.warning("ingress of session %s failed", record.id, exc_info=True)
-            with suppress(ConflictError):  # the claim is lost, and the next claimer carries on
-                self._fail(record.id, stage, error)
-            result = IngressResult(record.id, error=error)
+            with suppress(ConflictError):  # The claim is lost, and the next worker carries on.
+                self._fail(record, stage, error)
+            return IngressResult(record.id, error=error)
         self._unsettled = None
-        return result
+        return IngressResult(record.id, receipt=receipt)
+
+    def _run_handler(self, job: IngressJob) -> Commit | CompletionReceipt | None:
+        """Run the handler. If it is cut short, say so in the log, and commit what it has done."""
+        try:
+            return _result_of(self._handler(job))
+        except _Stopped:
+            trace: EventKind | CustomEvent = IngressStopped()
+        except CapacityExceededError:
+            status = job.session.state.status()
+            trace = CapacityError(
+                attempted_operation="ingress",
+                projected_tokens=status.current_context_tokens,
+                limit_tokens=job.session.state.ingress_context_limit,
+            )
+        logger.warning("ingress of session %s was cut short: %r", job.record.id, trace)
+        job.session.close()  # The handler may have closed it, or have written through another.
+        _version_if_held(self._history, job.record)
+        with self._open(job.record) as session:
+            if not session.is_sealed:
+                session.record(trace)
+        return None
 
     def _open(self, record: SessionRecord) -> Session:
         metadata = record.metadata
@@ -201,46 +251,67 @@ class IngressWorker:
             )
         return self._history.open_session(metadata)
 
-    def _fail(self, session_id: str, stage: str, error: Exception) -> None:
+    def _fail(self, record: SessionRecord, stage: str, error: Exception) -> None:
         if not isinstance(error, IngressError):
             error = IngressError(
-                f"{type(error).__name__}: {error}",
+                describe_error(error),
                 stage=stage,
                 code="damaged" if isinstance(error, DAMAGE) else None,
                 retryable=not isinstance(error, DAMAGE),
             )
         self._history.fail_ingress(
-            session_id,
+            record.id,
             stage=error.stage,
             message=str(error)[:MAX_DIAGNOSTIC_LENGTH].encode(errors="backslashreplace").decode(),
             code=error.code,
             retryable=error.retryable,
+            expected_version=_version_if_held(self._history, record),
         )
+        self._unsettled = None
 
     def _give_back(self) -> None:
-        """Release a claim that an interruption, or a failing store, kept us from settling."""
+        """End a claim that an interruption, a shutdown or a failing store has left with us."""
         if self._unsettled is not None:
+            (record, interrupted), history = self._unsettled, self._history
             with suppress(ConflictError):
-                self._history.release_ingress(self._unsettled)
+                version = _version_if_held(history, record)
+                history.release_ingress(
+                    record.id, interrupted=interrupted, expected_version=version
+                )
             self._unsettled = None
 
 
-def _own_receipt(returned: object) -> CompletionReceipt | None:
+def _version_if_held(history: HistoryFacade, claimed: SessionRecord) -> int:
+    """Return a session's version, if it still has the claim that a worker made.
+
+    After a timeout, another worker of the same history may have taken the session over.
+    """
+    record = history.get(claimed.id)
+    if Claim.on(record) != Claim.on(claimed):
+        raise ConflictError(f"cannot go on with session {claimed.id}: the claim was lost")
+    return record.version
+
+
+def _result_of(returned: object) -> Commit | CompletionReceipt | None:
     # Its work has not run, so completing now would skip the session's ingress for good.
     if isawaitable(returned) or isgenerator(returned) or isasyncgen(returned):
         if iscoroutine(returned):
             returned.close()
         raise IngressError(_NOT_PLAIN, retryable=False)
-    return returned if isinstance(returned, CompletionReceipt) else None
+    return returned if isinstance(returned, Commit | CompletionReceipt) else None
 
 
 def _prepare(session: Session) -> None:
+    """Mark the start of ingress in the log, and raise the context limit to that of ingress."""
     state = session.state
-    if not session.is_sealed:
+    if session.is_sealed:
+        return
+    with session.batch() as batch:
         if not state.source_terminated:
-            session.record(SourceTerminated(reason="ingress requested"))
+            batch.record(SourceTerminated(reason="ingress requested"))
         if not state.history_ingress_started:
-            session.record(HistoryIngressStarted())
-        session.repair_unfinished_tools()
-    if state.active_context_limit != state.ingress_context_limit:
-        session.configure_context(SessionKind.HISTORY_INGRESS, state.ingress_context_limit)
+            batch.record(HistoryIngressStarted())
+        batch.repair_unfinished_tools()
+        if (size := state.ingress_context_limit) != state.active_context_limit:
+            kind = SessionKind.HISTORY_INGRESS
+            batch.record(SessionConfigured(kind=kind, effective_context_tokens=size))

@@ -9,7 +9,12 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from kcode_session_history.domain.errors import InvalidInputError
+from kcode_session_history.domain.errors import (
+    CorruptionError,
+    InvalidInputError,
+    StorageError,
+    UnsupportedFormatError,
+)
 from kcode_session_history.domain.json_values import MAX_BYTES, TOO_LARGE, freeze
 from kcode_session_history.domain.values import MAX_COUNT, NOTHING, Value
 
@@ -142,3 +147,12 @@ def require_record_size(size: int, what: str) -> None:
     """Refuse an event or a control record that is too large."""
     if size > MAX_RECORD_BYTES:
         raise InvalidInputError(f"{what} {TOO_LARGE}")
+
+
+def unreadable(subject: str, error: ValidationError) -> StorageError:
+    """Word why a stored record cannot be read. An unknown phase or status is a later format."""
+    for problem in error.errors(include_url=False):
+        if problem["type"] == "enum" and isinstance(name := problem["input"], str):
+            field = problem["loc"][-1]
+            return UnsupportedFormatError(f"{subject} has the unknown {field} {name!r:.80}")
+    return CorruptionError(f"{subject} cannot be read: {describe(error)}")

@@ -10,6 +10,9 @@ from kcode_session_history.domain.errors import InvalidInputError
 Clock: TypeAlias = Callable[[], datetime]
 
 DISTANT_PAST = -(2**62)
+MAX_CLOCK_SKEW = 60_000_000
+"""How far, in microseconds, one worker's clock may be ahead of another's and still be believed."""
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -49,3 +52,15 @@ def instant(time: str | datetime | None) -> int:
     """Give microseconds since 1970. A missing or unreadable time is before all others."""
     moment = parse(time) if isinstance(time, str) else time
     return DISTANT_PAST if moment is None else (moment - _EPOCH) // _MICROSECOND
+
+
+def is_far_ahead(time: int, now: int) -> bool:
+    """Tell whether an instant is too far in the future to have come from a correct clock."""
+    return time - now > MAX_CLOCK_SKEW
+
+
+def wait_is_over(began: str | None, ends: str | None, now: datetime) -> bool:
+    """Tell whether a wait has ended. One that began far in the future is not worth waiting for."""
+    return (
+        ends is None or instant(ends) <= instant(now) or is_far_ahead(instant(began), instant(now))
+    )

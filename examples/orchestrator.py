@@ -4,6 +4,7 @@ Run it with `python examples/orchestrator.py [DIRECTORY or URL]`. The model is s
 no key. Any number of `Orchestrator`s and workers may serve one store, from any process.
 """
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,12 +24,20 @@ from kcode_session_history import (
     SessionCommand,
     SessionHistory,
 )
-from kcode_session_history.chatend import BoxContent, BoxOwner
+from kcode_session_history.chatend import BoxOwner, CustomEvent
 
 POLL_SECONDS = 0.01
 
+logger = logging.getLogger("orchestrator")
+
 Model = Callable[[str], Iterator[str]]
 """Takes the model input, and streams the words of a reply."""
+
+
+class Answered(CustomEvent, label="answered"):
+    """The newest question has its reply."""
+
+    box: int
 
 
 class Orchestrator:
@@ -48,9 +57,14 @@ class Orchestrator:
 
     def step(self) -> None:
         for head in self.history.claimable_commands():
-            # Another orchestrator may get there first.
-            with suppress(ConflictError, NotFoundError), self.history.processing(head.id) as claim:
-                claim.outcome = self._handle(claim.command)
+            try:
+                with self.history.processing(head.id) as claim:
+                    claim.outcome = self._handle(claim.command)
+            except (ConflictError, NotFoundError):
+                pass  # Another orchestrator got there first, or has taken the command over.
+            except Exception:
+                # The attempt is counted, and the command is retried a few times at most.
+                logger.exception("command %s failed", head.id)
         # A stop is done with once the turn that it cancelled, if any, is over.
         for stop in self.history.stop_heads():
             with suppress(NotFoundError):
@@ -59,43 +73,42 @@ class Orchestrator:
                     self.history.complete_stop(stop.id)
 
     def _handle(self, command: SessionCommand) -> dict[str, object]:
-        if self.history.get(command.conversation_id).phase is not Phase.ACTIVE:
-            return {"ended": True}
-        if command.kind == "end":
-            self.history.request_ingress(command.conversation_id)
-            return {"ended": True}
-        return self._take_turn(command)
+        match command.kind, command.payload:
+            case "message", {"text": str(text)}:
+                return self._take_turn(command, text)
+            case "end", _:
+                self.history.request_ingress(command.conversation_id)
+                return {"ended": True}
+        # No retry could help, so the client is told at once.
+        return {"error": {"code": "malformed", "message": "send a message with text, or an end"}}
 
-    def _take_turn(self, command: SessionCommand) -> dict[str, object]:
+    def _take_turn(self, command: SessionCommand, text: str) -> dict[str, object]:
+        # After a crash the command comes again. Each batch is written once, however often it runs.
         with self.history.open_session(command.conversation_id) as session:
-            # After a crash the command comes again, so each box says which command it is for.
-            mark = {"command": command.id}
-            contents = (box.canonical.content for box in session.state.boxes.values())
-            written = [content.text for content in contents if content.metadata == mark]
-            if not written:
-                message = BoxContent(text=command.payload["text"], metadata=mark)
-                session.create_box("User message", BoxOwner.USER, message)
-            if len(written) == 2:
-                return {"reply": written[1]}
-            words = []
-            for word in self.model(session.state.render()):
-                if self.history.get_command(command.id).cancel_requested:
-                    return {"stopped": True}
-                words.append(word)
-            reply = BoxContent(text=" ".join(words), metadata=mark)
-            session.create_box("Reply", BoxOwner.KENNEDY, reply)
-            return {"reply": reply.text}
+            with session.batch(f"{command.id}:question") as batch:
+                batch.create_box("User message", BoxOwner.USER, text)
+
+            if not session.state.has_batch(f"{command.id}:reply"):
+                words = []
+                for word in self.model(session.state.render()):
+                    if self.history.get_command(command.id).cancel_requested:
+                        return {"stopped": True}
+                    words.append(word)
+                with session.batch(f"{command.id}:reply") as batch:
+                    box = batch.create_box("Reply", BoxOwner.AGENT, " ".join(words))
+                    batch.record(Answered(box=box))
+            reply = session.state.boxes[session.state.last_event_of(Answered).box]
+            return {"reply": reply.canonical.content.text}
 
 
 def remember(job: IngressJob) -> None:
     """The ingress handler. A real one would write to a knowledge base."""
-    boxes = job.session.state.boxes.values()
-    questions = [box for box in boxes if box.owner == BoxOwner.USER]
-    for done in range(job.record.state.get("remembered", 0), len(questions)):
-        job.check()
-        text = f"The user asked: {questions[done].canonical.content.text}"
-        job.session.create_box("Memory", BoxOwner.KENNEDY, text)
-        job.checkpoint({"remembered": done + 1})
+    for box in job.session.state.boxes.values():
+        if box.owner == BoxOwner.USER:
+            job.check()
+            with job.session.batch(f"remember:{box.id}") as batch:
+                text = f"The user asked: {box.canonical.content.text}"
+                batch.create_box("Memory", BoxOwner.AGENT, text)
 
 
 def scripted_model(prompt: str) -> Iterator[str]:

@@ -8,6 +8,8 @@ from uuid import UUID
 
 from eventsourcing.persistence import AggregateRecorder, IntegrityError, StoredEvent
 
+from kcode_session_history.domain.errors import InvalidInputError
+
 
 class LightEvent(StoredEvent):
     """A stored event that takes a fifth of the time to make, because it is not frozen."""
@@ -33,6 +35,13 @@ def check_follows(events: Sequence[StoredEvent], version: int) -> None:
     for expected, event in enumerate(events, version + 1):
         if event.originator_version != expected or event.originator_id != events[0].originator_id:
             raise IntegrityError(f"the next version of {events[0].originator_id} is {expected}")
+
+
+def check_payloads(events: Sequence[StoredEvent]) -> None:
+    """Refuse what a log file could not give back. There, a last space marks an unfinished batch."""
+    for event in events:
+        if not event.state[-1:].strip():
+            raise InvalidInputError("an event's payload must not be empty or end in white space")
 
 
 class TailRecorder(AggregateRecorder):

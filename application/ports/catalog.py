@@ -77,8 +77,12 @@ class Catalog(Protocol):
     def stop_heads(self) -> list[StopRequest]:
         """List the stop heads, in any order."""
 
-    def first_due(self, now: int) -> SessionRecord | None:
-        """Give the pending session, due at this `instant`, with the least (updated_at, ID)."""
+    def first_due(self, now: int, *skipped: str) -> SessionRecord | None:
+        """Return the due, pending session with the least (updated_at, ID), but for some IDs.
+
+        One is due once this `instant` reaches its next attempt, or if its `updated_at` is more than
+        `MAX_CLOCK_SKEW` ahead of it.
+        """
 
     def page(
         self, phase: Phase | None, after: Position | None, limit: int | None

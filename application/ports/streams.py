@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from eventsourcing.persistence import AggregateRecorder, StoredEvent
 
+from kcode_session_history.domain.errors import ConflictError
+
 LOG_FORMAT_VERSION = "0.2.1"
 
 
@@ -37,15 +39,35 @@ class LogInfo(NamedTuple):
     """Differs after the log was edited from outside, if the store can tell."""
 
 
+class Fence(NamedTuple):
+    """The grounds on which a write was allowed. The store checks them under the session's lock."""
+
+    journal_version: int | None = None
+    """The version that the journal must still have. It is 0 if there is no journal."""
+    claimant: str | None = None
+    """The claimant that is writing, which must still be alive."""
+    now: int = 0
+    """The `instant` of the write. With a claimant, the store keeps it as `last_activity`."""
+
+
+class FencedError(ConflictError):
+    """The grounds of a write no longer hold, so it must be decided again. Nothing was written."""
+
+
 class Logs(AggregateRecorder):
     """Each session's events. A version is a position, and `state` is JSON: `{"role","text"}`.
 
     `insert_events` takes one session's next events, all or none. It locks for itself, and raises
     `IntegrityError` if they do not start at the next position, `ConflictError` if the log is
-    sealed, and `NotFoundError` if it is gone. `select_events` of an unknown log gives nothing.
+    sealed, and `NotFoundError` if it is gone. It refuses a payload that is empty or ends in
+    white space, with `InvalidInputError`. `select_events` of an unknown log returns nothing.
+    """
 
-    Where a claimant can die while its process runs on, a session on which it had a claim is
-    *fenced*: that connection's writes to the log raise `ConflictError`, until it claims again.
+    checks_fences = False
+    """Whether `insert_events` honours the keyword `fence`, and the two activity methods work.
+
+    Without that, each write locks the session and reads its journal first, and `claim_timeout` is
+    refused.
     """
 
     @abstractmethod
@@ -63,8 +85,16 @@ class Logs(AggregateRecorder):
     def reopen(self, session_id: str) -> None:
         """Take writes again after a failed sync."""
 
-    def unfence(self, session_id: str) -> None:
-        """Take writes again after a lost claim, if somebody has since done the claimed work."""
+    def is_sealed(self, session_id: str) -> bool:
+        """Tell whether a log is sealed, or raise `NotFoundError`."""
+        return self.info(session_id).sealed
+
+    def note_activity(self, session_id: str, now: int) -> None:
+        """Keep the instant of a write by a claim's holder. It need not outlast a power cut."""
+
+    def last_activity(self, session_id: str) -> int | None:
+        """Return the instant that was last kept."""
+        return None
 
 
 class Journals(AggregateRecorder):
@@ -77,6 +107,10 @@ class Journals(AggregateRecorder):
     @abstractmethod
     def replace(self, events: Sequence[StoredEvent]) -> None:
         """Append one session's next events and drop all the earlier ones, atomically."""
+
+    def is_unchanged(self, session_id: str, version: int) -> bool:
+        """Tell, with no lock, that a journal still ends at a version. If in doubt, say no."""
+        return False
 
     def raw_journal(self, session_id: str) -> bytes:
         """Give a journal as it is stored, a record to a line, even if it is damaged."""

@@ -12,7 +12,7 @@ from kcode_session_history.application.ports.blobs import ObjectInfo
 from kcode_session_history.application.ports.mappers import ArchiveContents
 from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
-from kcode_session_history.domain.checks import describe
+from kcode_session_history.domain.checks import unreadable
 from kcode_session_history.domain.control import receipts
 from kcode_session_history.domain.control.records import (
     CamelRecord,
@@ -21,7 +21,7 @@ from kcode_session_history.domain.control.records import (
     SessionRecord,
     StopRequest,
 )
-from kcode_session_history.domain.errors import CorruptionError, InvalidInputError, NotFoundError
+from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.domain.values import Count, Text
 
 
@@ -61,6 +61,11 @@ class ArchivedSession:
         first = self._final.lifecycle.metadata if self._final else None
         return first or (self._contents.metadata if self._contents else None)
 
+    @property
+    def last_record(self) -> SessionRecord | None:
+        """The whole record as it was at completion, if that was archived here."""
+        return self._final.lifecycle if self._final else None
+
     def control_records(self) -> tuple[list[SessionCommand], list[StopRequest]]:
         """Return the commands and the stops."""
         return (self._final.commands, self._final.stops) if self._final else ([], [])
@@ -86,8 +91,7 @@ class ArchivedSession:
         try:
             return FinalRecords.model_validate_json(data)
         except ValidationError as error:
-            problem = f"the archived control records are bad: {describe(error)}"
-            raise CorruptionError(problem) from None
+            raise unreadable("the archive of the control records", error) from None
 
     @cached_property
     def _contents(self) -> ArchiveContents | None:

@@ -98,6 +98,24 @@ class ControlRepository:
                 raise CorruptionError(f"the log of session {session_id} is missing") from None
         return self.receipt(session_id)
 
+    def record(self, session_id: str) -> SessionRecord:
+        """Return the record of a session in progress. If it has not changed, no lock is taken."""
+        self._backend.require_open()
+        with suppress(KeyError, TypeError):
+            version, record = self._cache.get(session_id).latest
+            # A store without transactions may have listed the receipt and yet kept the files.
+            if (
+                record
+                and self._store.journals.is_unchanged(session_id, version)
+                and (
+                    self._store.keeps_catalog
+                    or not self._store.receipts.find(Key("session", session_id))
+                )
+            ):
+                return record
+        with self.read(session_id) as control:
+            return control.record
+
     @contextmanager
     def read(self, session_id: str) -> Iterator[Control]:
         """Hold a session in progress. Raise `CompletedError` for a completed one."""
@@ -122,7 +140,7 @@ class ControlRepository:
         """Hold the session in progress that has a command or a stop."""
         if session_id := self.find(Key(key.kind, require_id(key.value, f"the {key.kind}'s ID"))):
             with self.hold(session_id) as control:
-                if key.value in control.commands or key.value in control.stops:
+                if key.value in (control.commands if key.kind == "command" else control.stops):
                     yield control
                     return
         raise NotFoundError(f"no session in progress has the {key.kind} {key.value}")

@@ -36,6 +36,11 @@ class LiveSession:
         """The metadata that the session began with."""
         return self.record.metadata
 
+    @property
+    def last_record(self) -> SessionRecord:
+        """The whole record."""
+        return self.record
+
     def control_records(self) -> tuple[list[SessionCommand], list[StopRequest]]:
         """Return the commands and the stops."""
         with self._controls.read(self.record.id) as control:
@@ -66,12 +71,11 @@ class SessionFinder:
     def read(self, session_id: str, read: Callable[[FoundSession], T]) -> T:
         """Read from a session. If it completes meanwhile, read again from its archive."""
         try:
-            with self._controls.read(session_id) as control:
-                live = LiveSession(self._backend.store, self._controls, control.record)
+            record = self._controls.record(session_id)
         except CompletedError as done:
             return read(ArchivedSession(self._backend, done.receipt))
         try:
-            return read(live)
+            return read(LiveSession(self._backend.store, self._controls, record))
         except (NotFoundError, ConflictError, CorruptionError):
             if receipt := self._controls.receipt_if_gone(session_id):
                 return read(ArchivedSession(self._backend, receipt))

@@ -7,13 +7,19 @@ from threading import Lock
 from typing import NamedTuple
 
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.gate import WriteGate
 from kcode_session_history.application.ports.streams import LogInfo
+from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.repositories.stored_log import StoredLog
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.control.decision import refusal
+from kcode_session_history.domain.control.records import Phase, SessionRecord
 from kcode_session_history.domain.errors import (
     ConflictError,
     CorruptionError,
     InvalidInputError,
+    NotFoundError,
     SessionHistoryError,
 )
 from kcode_session_history.domain.json_values import same_json
@@ -33,15 +39,24 @@ class _Kept(NamedTuple):
 class LogCache:
     """Lends out logs. One that is out belongs to its borrower alone."""
 
-    def __init__(self, backend: Backend, capacity: int) -> None:
+    def __init__(
+        self, backend: Backend, controls: ControlRepository, gate: WriteGate, capacity: int
+    ) -> None:
         self._backend = backend
+        self._controls = controls
+        self._gate = gate
         self._capacity = capacity
         self._weight = 0
         self._kept: OrderedDict[str, _Kept] = OrderedDict()
         self._lock = Lock()
 
-    def take(self, metadata: SessionMetadata) -> StoredLog:
-        """Get an up-to-date log, replayed with metadata that must match its header."""
+    def take(self, metadata: SessionMetadata, replayed: Ledger | None = None) -> StoredLog:
+        """Return an up-to-date log. Its header must match the metadata.
+
+        Whoever has just made the log can bring its ledger, which saves a replay.
+        """
+        if replayed:
+            return StoredLog(self._backend, self._gate, metadata, replayed)
         log = self._take(metadata)
         if log.header.created_at != metadata.created_at:
             raise InvalidInputError(
@@ -71,6 +86,17 @@ class LogCache:
         yield log
         self.give_back(log)
 
+    @contextmanager
+    def changing(self, record: SessionRecord, call: str) -> Iterator[StoredLog]:
+        """Borrow a log to change it. If the session completes meanwhile, say that instead."""
+        try:
+            with self.borrow(record.id, record.metadata) as log:
+                yield log
+        except (NotFoundError, CorruptionError):
+            if self._controls.receipt_if_gone(record.id):
+                raise refusal(record.id, Phase.COMPLETE, call) from None
+            raise
+
     def discard(self, session_id: str) -> _Kept | None:
         """Forget a log."""
         with self._lock:
@@ -93,7 +119,7 @@ class LogCache:
             with suppress(ConflictError, CorruptionError):
                 if _bring_up_to_date(kept):
                     return kept.log
-        return StoredLog(self._backend, metadata)
+        return StoredLog(self._backend, self._gate, metadata)
 
 
 def _bring_up_to_date(kept: _Kept) -> bool:

@@ -7,9 +7,10 @@ from typing import TypeVar
 from eventsourcing.persistence import IntegrityError
 
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.gate import Permit, WriteGate
 from kcode_session_history.application.object_data import ObjectData, check_room, chunks_of, drain
 from kcode_session_history.application.ports.blobs import ObjectInfo
-from kcode_session_history.application.ports.streams import LogInfo
+from kcode_session_history.application.ports.streams import Fence, FencedError, LogInfo
 from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import (
@@ -26,6 +27,7 @@ from kcode_session_history.domain.chatend.objects import (
     ObjectLocation,
     ObjectMetadata,
 )
+from kcode_session_history.domain.chatend.views.written_batches import only_reshapes
 from kcode_session_history.domain.checks import require_filled, require_record_size, validating
 from kcode_session_history.domain.errors import (
     ConflictError,
@@ -35,6 +37,7 @@ from kcode_session_history.domain.errors import (
     SyncFailedError,
 )
 from kcode_session_history.domain.json_values import freeze
+from kcode_session_history.domain.machines import LogMachine, advance
 from kcode_session_history.domain.values import unchecked
 
 T = TypeVar("T")
@@ -47,7 +50,11 @@ class StoredLog:
     """A replayed log and its objects. One thread uses it at a time."""
 
     def __init__(
-        self, backend: Backend, metadata: SessionMetadata, replayed: Ledger | None = None
+        self,
+        backend: Backend,
+        gate: WriteGate,
+        metadata: SessionMetadata,
+        replayed: Ledger | None = None,
     ) -> None:
         """Replay a stored log, unless its maker already has and brings the result."""
         self.backend = backend
@@ -56,6 +63,8 @@ class StoredLog:
         self.sealed = False
         self.reusable = True
         """Whether the state is exactly what a replay would give."""
+        self.permit = Permit()
+        self._gate = gate
         self._object_bytes = 0
         self._failure: SyncFailedError | None = None
         blank = Ledger(metadata, backend.pricing)
@@ -76,6 +85,21 @@ class StoredLog:
     def refresh(self) -> None:
         """Take in whatever others have written."""
         self._catch_up(uploads_only=False)
+
+    def take_in_uploads(self) -> None:
+        """Take in others' uploads, or raise `ConflictError` if they have written anything else."""
+        self._catch_up(uploads_only=True)
+
+    def store(self, draft: Draft) -> None:
+        """Store a draft that cannot be decided again."""
+        if draft.events:
+            self._require_writable()
+            try:
+                self._save(draft.events)
+            except NotFoundError:
+                self.info()  # It says that the session is complete.
+                raise
+            self.ledger.apply(draft.events)
 
     @validating
     def commit(self, decide: Callable[[Draft], T], recorded_at: str) -> T:
@@ -106,7 +130,7 @@ class StoredLog:
         *,
         transport: object = None,
         recorded_at: str = "",
-        upload_lock: AbstractContextManager[object] | None = None,
+        upload_lock: AbstractContextManager[tuple[Permit, Fence]] | None = None,
     ) -> PendingId:
         """Stream an object in, and then give it the next position.
 
@@ -119,6 +143,8 @@ class StoredLog:
         transport = freeze(transport, "transport")
         self._catch_up(uploads_only=not is_upload)
         self._require_writable()
+        if not is_upload and not self._gate.fence(self.permit, "write"):
+            self.check_gate("write")  # If it is refused now, nothing is streamed in vain.
 
         def final_name() -> str:
             return name or f"object-{self.length + 1}"
@@ -126,7 +152,7 @@ class StoredLog:
         store, chunks = self.backend.store, chunks_of(data, self._room())
         with (
             store.objects.stage(self.id, chunks, final_name(), media_type) as staged,
-            upload_lock or store.lock(self.id),
+            upload_lock or self._gate.passing(self.id, "write") as (self.permit, _),
         ):
             self._catch_up(uploads_only=not is_upload)
             self._require_writable()
@@ -143,6 +169,12 @@ class StoredLog:
         self.ledger.apply(draft.events)
         self._add_objects(located)
         return pending_id
+
+    def check_gate(self, trigger: str) -> None:
+        """Raise `ConflictError` unless this history may write to the log now."""
+        self._require_writable()
+        with self._gate.passing(self.id, trigger) as (self.permit, _):
+            pass
 
     def describe(self, pending_id: str) -> ObjectInfo:
         """Describe one of this log's objects."""
@@ -173,15 +205,17 @@ class StoredLog:
         self.backend.require_writable()
         self._catch_up(uploads_only=True)
         while not self.sealed:
-            self._require_writable()
-            if calls := self.ledger.calls.all():
+            self.check_gate("write")
+            calls = self.ledger.calls.all()
+            if not advance(LogMachine, self.ledger.stage, "seal", calls_open=bool(calls)):
                 raise ConflictError(
                     f"cannot seal: the call to {calls[0].tool_name!r} is unfinished; "
                     "complete it, or call repair_unfinished_tools()"
                 )
             self.verify_objects()
             try:
-                self._write(self.backend.store.logs.seal, self.id, self.length)
+                with self._gate.passing(self.id, "write"):
+                    self._write(self.backend.store.logs.seal, self.id, self.length)
             except (ConflictError, NotFoundError):
                 if not self._catch_up(uploads_only=True):
                     raise
@@ -213,15 +247,23 @@ class StoredLog:
         if self._failure:
             raise SyncFailedError(f"reopen session {self.id} before writing: {self._failure}")
         self.backend.require_writable()
-        if self.sealed:
+        if not advance(LogMachine, "sealed" if self.sealed else self.ledger.stage, "append"):
             raise ConflictError(f"session {self.id} is sealed")
 
     def _save(self, events: list[Event], upload_name: str | None = None) -> None:
-        self._write(self.backend.log.append, [(self.id, event, upload_name) for event in events])
+        entries = [(self.id, event, upload_name) for event in events]
+        trigger = "reshape" if only_reshapes(events) else "write"
+        if fence := self._gate.fence(self.permit, trigger):
+            try:
+                return self._write(self.backend.log.append, entries, fence=fence)
+            except FencedError:
+                pass
+        with self._gate.passing(self.id, trigger) as (self.permit, fence):
+            return self._write(self.backend.log.append, entries, fence=fence)
 
-    def _write(self, write: Callable[..., object], *arguments: object) -> None:
+    def _write(self, write: Callable[..., object], *arguments: object, **options: object) -> None:
         try:
-            write(*arguments)
+            write(*arguments, **options)
         except SyncFailedError as error:
             self._failure, self.reusable = error, False
             raise

@@ -1,37 +1,43 @@
-"""Queues commands and stops, and hands them to workers."""
+"""Queues commands, and hands them to workers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.repositories.controls import ControlRepository
-from kcode_session_history.application.unit_of_work import WorkFactory
-from kcode_session_history.domain.checks import require_filled, require_idempotency_id, validating
+from kcode_session_history.application.unit_of_work import CommandClaim, WorkFactory
+from kcode_session_history.domain.checks import (
+    require_filled,
+    require_idempotency_id,
+    require_text,
+    validating,
+)
 from kcode_session_history.domain.control import commands
-from kcode_session_history.domain.control.records import CommandStatus, Created, SessionCommand
-from kcode_session_history.domain.control.state import Change, Key
-from kcode_session_history.domain.errors import NotFoundError, SessionHistoryError
+from kcode_session_history.domain.control.claims import Claim
+from kcode_session_history.domain.control.decision import Decision, holder_of
+from kcode_session_history.domain.control.records import (
+    CommandStatus,
+    Created,
+    SessionCommand,
+    describe_error,
+)
+from kcode_session_history.domain.control.state import Key
+from kcode_session_history.domain.errors import ConflictError, SessionHistoryError
 from kcode_session_history.domain.json_values import freeze
 from kcode_session_history.domain.times import instant
 
 
-@dataclass(slots=True)
-class CommandClaim:
-    """A command that is being processed. Set `outcome` to what its client should be told."""
-
-    command: SessionCommand
-    outcome: Any = None
-
-
-@dataclass(frozen=True)
+@dataclass
 class CommandService:
     """Each session's ordered queue of commands."""
 
     _backend: Backend
     _controls: ControlRepository
     _work: WorkFactory
+    _claimable: frozenset[str] = frozenset()
+    """The heads that the last poll returned. A pending one need not be checked a second time."""
 
     @validating
     def enqueue_command(
@@ -42,69 +48,111 @@ class CommandService:
         require_filled(kind, "kind")
         payload = freeze({} if payload is None else payload, "payload")
         with self._work(id, "enqueue_command") as work:
-            if known := work.control.replayed_command(idempotency_id):
+            if known := work.decision.stored.replayed_command(idempotency_id):
                 return Created(known, created=False)
-            now, command_id = work.now, self._backend.new_id()
-            command = commands.enqueue(work.control, now, command_id, idempotency_id, kind, payload)
-            work.commit(Change("enqueue_command", command))
+            new_id = self._backend.new_id()
+            command = commands.enqueue(work.decision, new_id, idempotency_id, kind, payload)
+            work.commit()
         return Created(command, created=True)
 
-    def get_command(self, command_id: str) -> SessionCommand:
-        """Get a command of a session in progress, to see its outcome or its cancellation."""
-        with self._controls.read_by(Key("command", command_id)) as control:
-            return control.commands[command_id]
-
     def command_heads(self) -> list[SessionCommand]:
-        """List each session's earliest unfinished command, oldest first. Idle, it costs little."""
+        """List each session's earliest unfinished command, oldest first. An idle poll is cheap."""
         heads = self._controls.catalog().command_heads()
         heads = [head for head in heads if head.conversation_id not in self._controls.damaged]
-        return sorted(heads, key=lambda head: (instant(head.created_at), head.id))
+        return sorted(heads, key=_age)
 
     def claimable_commands(self) -> list[SessionCommand]:
-        """List the heads that nobody alive has claimed."""
-        holder = self._backend.holder
-        return [head for head in self.command_heads() if not holder(head.claimed_by).alive]
+        """List the heads that can be claimed now, oldest first.
+
+        A command that can never run again gets its final outcome here, and the next one is listed.
+        """
+        heads = sorted(filter(None, map(self._if_claimable, self.command_heads())), key=_age)
+        self._claimable = frozenset(head.id for head in heads)
+        return heads
 
     def claim_command(self, command_id: str) -> SessionCommand:
-        """Claim a head that is pending, or whose claimer died. Of all who try, one succeeds."""
+        """Claim a head that is due, or whose worker died. Of all who try, one succeeds."""
         with self._work.on(Key("command", command_id)) as work:
-            command = work.control.commands[command_id]
-            holder = self._backend.holder(command.claimed_by)
-            command = commands.claim(
-                work.control, command, work.now, holder, self._backend.claimant
-            )
-            work.commit(Change("claim_command", command))
+            commands.settle(work.decision)
+            if work.decision.command(command_id).status is not CommandStatus.COMPLETE:
+                commands.claim(work.decision, command_id)
+            command = work.commit().command(command_id)
+        if command.status is CommandStatus.COMPLETE:
+            raise ConflictError(f"cannot claim command {command_id}: it is complete")
         return command
 
     def release_command(self, command_id: str) -> SessionCommand:
-        """Give a claim back, so that the command is pending again."""
+        """Give a claim back, so that the command is pending again. No attempt is counted."""
         with self._work.on(Key("command", command_id)) as work:
-            command = work.control.commands[command_id]
-            command = commands.release(command, self._backend.holder(command.claimed_by))
-            work.commit(Change("release_command", command))
-        return command
+            commands.release(work.decision, command_id)
+            return work.commit().command(command_id)
+
+    def fail_command(self, command_id: str, error: str) -> SessionCommand:
+        """End a claimed attempt that failed. The command is retried, or is given up."""
+        require_text(error, "error")
+        with self._work.on(Key("command", command_id)) as work:
+            commands.fail(work.decision, command_id, error)
+            return work.commit().command(command_id)
 
     def complete_command(self, command_id: str, outcome: object = None) -> SessionCommand:
         """Record the outcome of a claimed command. A second call keeps the first outcome."""
         outcome = freeze(outcome, "outcome")
         with self._work.on(Key("command", command_id)) as work:
-            command = work.control.commands[command_id]
-            if command.status is not CommandStatus.COMPLETE:
-                holder = self._backend.holder(command.claimed_by)
-                command = commands.complete(command, work.now, holder, outcome)
-                work.commit(Change("complete_command", command))
+            claim = Claim.on(work.decision.command(command_id))
+            commands.complete(work.decision, command_id, outcome)
+            command = work.commit().command(command_id)
+        if claim:
+            self._work.claims.blocks.pop(claim, None)
         return command
 
     @contextmanager
     def processing(self, command_id: str) -> Iterator[CommandClaim]:
-        """Claim a command for a block: complete it at the end, or give it back on an exception."""
-        claim = CommandClaim(self.claim_command(command_id))
+        """Claim a command for a block, and complete it with the claim's `outcome` at the end.
+
+        An exception from the block counts as a failed attempt. If the claim was lost meanwhile, the
+        outcome is not kept, and the block raises `ConflictError`.
+        """
+        block, blocks = CommandClaim(self.claim_command(command_id)), self._work.claims.blocks
+        claim = Claim.on(block.command)
+        assert claim is not None
+        blocks[claim] = block
         try:
-            yield claim
-            # The block may have ended the session, and a worker may have completed it since.
-            with suppress(NotFoundError):
-                self.complete_command(command_id, claim.outcome)
-        except BaseException:
+            yield block
+            if claim in blocks:  # Otherwise the block has completed its command or its session.
+                self._end_attempt(claim, commands.complete, freeze(block.outcome, "outcome"))
+        except BaseException as error:
             with suppress(SessionHistoryError):
-                self.release_command(command_id)
+                self._end_attempt(claim, commands.fail, describe_error(error))
             raise
+        finally:
+            blocks.pop(claim, None)
+
+    def _end_attempt(
+        self, claim: Claim, end: Callable[[Decision, str, Any], object], result: object
+    ) -> None:
+        command_id = claim.command_id or ""
+        with self._work(claim.session_id, f"complete command {command_id}") as work:
+            # Another thread of this history may have taken the command over after a timeout.
+            if Claim.on(work.decision.command(command_id)) != claim:
+                raise ConflictError(f"cannot complete command {command_id}: the claim was lost")
+            end(work.decision, command_id, result)
+            work.commit()
+
+    def _if_claimable(self, head: SessionCommand) -> SessionCommand | None:
+        now = self._backend.now()
+        if not head.is_due(now) or holder_of(head, self._backend, now).alive:
+            return None
+        if head.status is CommandStatus.PENDING and head.id in self._claimable:
+            return head
+        with self._work.if_sound(head.conversation_id) as work:
+            if work is None:
+                return None
+            commands.settle(work.decision)
+            found = work.decision.head
+            if not self._backend.store.read_only:
+                work.commit()
+            return found if found and commands.may_claim(work.decision, found) else None
+
+
+def _age(command: SessionCommand) -> tuple[int, str]:
+    return instant(command.created_at), command.id

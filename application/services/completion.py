@@ -1,16 +1,20 @@
 """Completes sessions. Nothing is deleted until the archive and the receipt are durable."""
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.repositories.archives import ArchivedObject, FinalRecords
+from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.repositories.stored_log import StoredLog
-from kcode_session_history.application.services.ingress import IngressService, require_claimed
+from kcode_session_history.application.services.ingress import require_claimed
 from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.events import PendingKind
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.checks import (
     require_filled,
     require_id,
@@ -18,107 +22,138 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.control import lifecycle, receipts
-from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
-from kcode_session_history.domain.control.state import Change, Control, Key
+from kcode_session_history.domain.control.decision import Decision
+from kcode_session_history.domain.control.records import (
+    Commit,
+    CompletionReceipt,
+    Phase,
+    SessionRecord,
+    StopRequest,
+)
+from kcode_session_history.domain.control.state import Key
 from kcode_session_history.domain.errors import ConflictError, SessionHistoryError
+from kcode_session_history.domain.json_values import freeze
 
-_LANE_POLL_SECONDS = 0.005
+_TURN_POLL_SECONDS = 0.005
+_MAX_INDEXED_COMMANDS = 1_000_000  # More IDs would not fit into a receipt.
 
 
 @dataclass(frozen=True)
 class CompletionService:
-    """The only way in which a session's files go."""
+    """The only way in which a session leaves the store."""
 
     _backend: Backend
     _work: WorkFactory
-    _ingress: IngressService
+    _logs: LogCache
     _forget: Callable[[str], None]
 
     @validating
     def complete(
         self,
         id: str,
-        receipt: CompletionReceipt | None = None,
+        receipt: Commit | CompletionReceipt | None = None,
         *,
         expected_version: int | None = None,
     ) -> CompletionReceipt:
         """Repair, seal and archive a session, list its receipt, and only then delete it.
 
-        It takes a session whose ingress we have claimed, or an active, autonomous one. If you
-        archive it yourself, seal it first, and bring a receipt that names every staged object.
+        It takes a session whose ingress this history holds, or an active, autonomous one. A
+        `Commit` goes into the receipt. If you archive the session yourself, seal it first, and
+        bring a `CompletionReceipt` that names every staged object.
         """
         self._backend.require_writable()
-        if receipt is not None:
-            receipt = receipts.admit(receipt, require_id(id, "id"))
-            listed = self._backend.store.receipts.find(Key("archive", receipt.session_object_id))
-            if listed:
-                return _ours(listed, id)
-        with self._work(id, "complete", expected_version) as work:
-            record = work.control.record
-            self._last_record(record)
-        with self._work.changing_log(record, "complete") as log:
-            log.reusable = False
-            if receipt is None:
-                self._mark_completing(id, expected_version)
-            else:
-                receipts.check_covers(receipt, log.sealed, log.objects)
-            with self._backend.store.transaction():
-                archived = receipt or self._archive(record, log)
-                listed = self._commit(log, archived, expected_version, keep_records=not receipt)
-        self._forget(id)
-        return listed
+        commit = receipts.admit_commit(receipt) if isinstance(receipt, Commit) else None
+        if receipt is not None and commit is None:
+            return self._complete_with(
+                receipts.admit(receipt, require_id(id, "id")), id, expected_version
+            )
+        record = self._check(id, expected_version)
+        # Where a failure can be rolled back whole, an active session may as well stay in use.
+        whole = self._backend.store.transaction() if record.phase is Phase.ACTIVE else nullcontext()
+        with self._logs.changing(record, "complete") as log, whole:
+            with self._work(id, "complete", expected_version) as work:
+                lifecycle.begin_completion(work.decision, commit)
+                work.commit()
+            return self._archive(log, work.decision.record, expected_version)
 
     def finish(self, id: str, *, timeout: float = 30) -> CompletionReceipt:
-        """End, claim and complete a session, with no ingress work.
+        """End, claim and complete a session, with no ingress work, and so with no writer lane.
 
         It takes an active session with no unfinished command, or a pending one that is due. It
-        waits up to `timeout` seconds for the writer lane, and writes nothing until it has it.
+        waits up to `timeout` seconds for a running command, and writes nothing until that ends.
         """
         deadline = time.monotonic() + require_seconds(timeout, "timeout")
-        with self._work(id, "finish") as work:
-            record = work.control.record
-            if record.phase is Phase.ACTIVE:
-                lifecycle.check_idle(work.control)
-            elif not self._ingress.abandoned(record):
-                lifecycle.check_due(record, work.now, "finish")
-        with self._work.changing_log(record, "finish"):
-            pass  # a damaged log is refused before the session is ended
-        while not (claimed := self._ingress.claim_if_free(id)):
-            if time.monotonic() >= deadline:
-                reason = f"the writer lane was still taken after {timeout:g} s"
-                raise lifecycle.refusal(id, record.phase, "finish", reason)
-            time.sleep(_LANE_POLL_SECONDS)
-        require_claimed(claimed, "finish")
-        try:
-            return self.complete(id)
-        except BaseException:
-            with suppress(SessionHistoryError):
-                self._ingress.release_ingress(id)
-            raise
+        while True:
+            with self._work(id, "finish") as work:
+                if not work.decision.turn_running or time.monotonic() >= deadline:
+                    break
+            time.sleep(_TURN_POLL_SECONDS)
+        # The log is opened first, so that a damaged one is refused before the session is ended.
+        with self._logs.changing(work.decision.record, "finish") as log:
+            with self._work(id, "finish") as work:
+                work.forgive()
+                lifecycle.finish(work.decision)
+                record = work.commit().record
+            require_claimed(record, "finish")
+            try:
+                return self._archive(log, record, record.version)
+            except BaseException:
+                with (
+                    suppress(SessionHistoryError),
+                    self._work(id, "finish", record.version) as work,
+                ):
+                    lifecycle.release_ingress(work.decision)
+                    work.commit()
+                raise
 
     def receipts(self) -> list[CompletionReceipt]:
         """List the receipts of all completed sessions, in commit order."""
         self._backend.require_open()
         return self._backend.store.receipts.all()
 
-    def _last_record(self, record: SessionRecord) -> SessionRecord:
-        """Decide to complete. It is asked under each lock, since the claim may go between two."""
-        return lifecycle.complete(
-            record, self._backend.now(), self._backend.holder(record.claimed_by)
-        )
-
-    def _put(self, chunks: Iterable[bytes]) -> str:
-        return require_filled(self._backend.archive.put(chunks), "the ID that the archive gave")
-
-    def _mark_completing(self, session_id: str, expected_version: int | None) -> None:
-        """Tell the next claimer, should we die, that the ingress work must not be done again."""
+    def _check(self, session_id: str, expected_version: int | None) -> SessionRecord:
+        """Refuse early. Each later step asks again, because a claim can be lost between two."""
         with self._work(session_id, "complete", expected_version) as work:
-            record = work.control.record
-            self._last_record(record)
-            if record.phase is Phase.INGRESS_IN_PROGRESS and not record.completing:
-                work.commit(Change("completing", record.changed(completing=True)))
+            work.forgive()
+            work.decision.next_phase("complete")
+            return work.decision.record
+
+    def _complete_with(
+        self, receipt: CompletionReceipt, session_id: str, expected_version: int | None
+    ) -> CompletionReceipt:
+        if listed := self._backend.store.receipts.find(Key("archive", receipt.session_object_id)):
+            return _ours(listed, session_id)
+        with self._logs.changing(self._check(session_id, expected_version), "complete") as log:
+            log.reusable = False
+            with self._listing(log, expected_version) as decision:
+                log.refresh()
+                receipts.check_covers(receipt, log.objects)
+                return self._list(log, decision, receipt.changed(command_ids=None))
+
+    def _archive(
+        self, log: StoredLog, record: SessionRecord, expected_version: int | None
+    ) -> CompletionReceipt:
+        log.reusable = False
+        with self._backend.store.transaction():
+            self._seal(log)
+            commit = record.commit or _commit_in(log.ledger)
+            object_ids = {str(name): self._put(log.read(name)) for name in log.objects}
+            archive_id = self._put(log.archive(with_state=record.metadata is not None))
+            with self._listing(log, expected_version) as decision:
+                final = _final_records(decision, log)
+                command_ids = (it.id for it in final.commands[-_MAX_INDEXED_COMMANDS:])
+                receipt = CompletionReceipt(
+                    session_object_id=archive_id,
+                    transaction_id=commit.transaction_id,
+                    node_ids=commit.node_ids or {},
+                    object_ids=object_ids,
+                    control_object_id=self._put([final.model_dump_json().encode()]),
+                    command_ids=" ".join(command_ids) or None,
+                )
+                return self._list(log, decision, receipt)
 
     def _seal(self, log: StoredLog) -> None:
+        log.refresh()
         while not log.sealed:
             length = log.length
             try:
@@ -129,30 +164,32 @@ class CompletionService:
                 if log.length == length and not log.sealed:
                     raise
 
-    def _archive(self, record: SessionRecord, log: StoredLog) -> CompletionReceipt:
-        self._seal(log)
-        object_ids = {str(name): self._put(log.read(name)) for name in log.objects}
-        with_state = record.metadata is not None
-        archive_id = self._put(log.archive(with_state=with_state))
-        return CompletionReceipt(session_object_id=archive_id, object_ids=object_ids)
+    def _put(self, chunks: Iterable[bytes]) -> str:
+        return require_filled(self._backend.archive.put(chunks), "the ID that the archive gave")
 
-    def _commit(
-        self,
-        log: StoredLog,
-        receipt: CompletionReceipt,
-        expected_version: int | None,
-        *,
-        keep_records: bool,
-    ) -> CompletionReceipt:
+    @contextmanager
+    def _listing(self, log: StoredLog, expected_version: int | None) -> Iterator[Decision]:
+        """Decide a session's last state, and keep it locked while its receipt is listed."""
+        claims, store = self._work.claims, self._backend.store
         with self._work(log.id, "complete", expected_version) as work:
-            last = self._last_record(work.control.record)
-            receipt = receipts.filled_in(receipt, last, work.now)
-            if keep_records:
-                records = _final_records(work.control, last, log).model_dump_json().encode()
-                receipt = receipt.changed(control_object_id=self._put([records]))
-            objects = [pending_id.number for pending_id in log.objects]
-            listed = _ours(self._backend.store.commit(receipt, objects), log.id)
-            self._backend.store.catalog.drop(log.id)
+            claim = work.decision.claim
+            block = claims.blocks.get(claim) if claim else None
+            lifecycle.complete(work.decision, block and freeze(block.outcome, "outcome"))
+            yield work.decision
+            claims.put(log.id, None)
+            store.on_rollback(partial(claims.put, log.id, claim))
+            if claim and block:
+                del claims.blocks[claim]
+                store.on_rollback(partial(claims.blocks.update, {claim: block}))
+        self._forget(log.id)
+
+    def _list(
+        self, log: StoredLog, last: Decision, receipt: CompletionReceipt
+    ) -> CompletionReceipt:
+        store, objects = self._backend.store, [pending_id.number for pending_id in log.objects]
+        receipt = receipts.filled_in(receipt, last.record, last.now)
+        listed = _ours(store.commit(receipt, objects), log.id)
+        store.catalog.drop(log.id)
         return listed
 
 
@@ -164,13 +201,25 @@ def _ours(listed: CompletionReceipt, session_id: str) -> CompletionReceipt:
     return listed
 
 
-def _final_records(control: Control, last: SessionRecord, log: StoredLog) -> FinalRecords:
+def _commit_in(ledger: Ledger) -> Commit:
+    """Return what the log's own `kweb_committed` event says, if it has one."""
+    if (event := ledger.commit) is None:
+        return Commit()
+    mappings = event.mappings if isinstance(event.mappings, dict) else {}
+    nodes = (name for name, kind in ledger.pending.items() if kind is PendingKind.NODE)
+    node_ids = {str(it): mappings[it] for it in nodes if isinstance(mappings.get(it), str)}
+    return Commit(event.transaction_id, node_ids)
+
+
+def _final_records(last: Decision, log: StoredLog) -> FinalRecords:
+    stored = last.stored
+    ended = {it.id: it for _, it in last.changes if isinstance(it, StopRequest)}
     described = {str(pending_id): log.describe(pending_id) for pending_id in log.objects}
     return FinalRecords(
-        lifecycle=last,
-        commands=list(control.commands.values()),
-        stops=list(control.stops.values()),
-        other_records=[record.json.decode() for record in control.foreign],
+        lifecycle=last.record,
+        commands=[*map(last.command, stored.commands)],
+        stops=[*(stored.stops | ended).values()],
+        other_records=[record.json.decode() for record in stored.foreign],
         objects={
             name: ArchivedObject(file_name=it.file_name, media_type=it.media_type, size=it.size)
             for name, it in described.items()

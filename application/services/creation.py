@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +11,7 @@ from eventsourcing.persistence import StoredEvent
 from pydantic_core import to_json
 
 from kcode_session_history.application.backend import Backend, require_uuid
+from kcode_session_history.application.gate import Permit, WriteGate
 from kcode_session_history.application.object_data import ObjectSource
 from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.application.repositories.controls import (
@@ -17,7 +19,6 @@ from kcode_session_history.application.repositories.controls import (
     ControlRepository,
 )
 from kcode_session_history.application.repositories.log_cache import LogCache
-from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.boxes import BoxOwner
@@ -43,6 +44,7 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.control import checkpoints, lifecycle, receipts
+from kcode_session_history.domain.control.decision import refusal
 from kcode_session_history.domain.control.records import Created, Phase, SessionRecord
 from kcode_session_history.domain.control.state import Change, Key
 from kcode_session_history.domain.errors import (
@@ -59,14 +61,14 @@ MAX_DESCRIPTOR_BYTES = 64 * 1024
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(\.\d+)?([Zz]|[+-]\d\d:\d\d)")
 
 
+@dataclass(frozen=True)
 class CreationService:
     """Makes sessions and opens them."""
 
-    def __init__(self, backend: Backend, controls: ControlRepository, logs: LogCache) -> None:
-        self._backend = backend
-        self._store = backend.store
-        self._controls = controls
-        self._logs = logs
+    _backend: Backend
+    _controls: ControlRepository
+    _gate: WriteGate
+    _logs: LogCache
 
     @validating
     def create_session(
@@ -100,14 +102,14 @@ class CreationService:
             return self._open_with(session)
         try:
             with self._controls.read(session) as control:
-                metadata = control.record.metadata
+                metadata, permit = control.record.metadata, self._gate.admit(control)
         except CompletedError:
-            raise lifecycle.refusal(session, Phase.COMPLETE, "open_session") from None
+            raise refusal(session, Phase.COMPLETE, "open_session") from None
         if metadata is None:
             raise ConflictError(
                 f"session {session} has no chatendMetadata; pass its SessionMetadata to open it"
             )
-        return self.open(metadata)
+        return self.open(metadata, permit=permit)
 
     @validating
     def start(
@@ -207,7 +209,7 @@ class CreationService:
         if found := self._replayed(key):
             return Created(found, created=False)
         self._backend.require_writable()
-        with self._store.named_lock("creation"):
+        with self._backend.store.named_lock("creation"):
             found = self._replayed(key)
             return Created(found or create(), created=found is None)
 
@@ -217,7 +219,7 @@ class CreationService:
             with self._controls.hold(session_id) as control:
                 if control.exists:
                     return control.record
-        receipt = self._store.receipts.find(key)
+        receipt = self._backend.store.receipts.find(key)
         if session_id and not receipt:
             raise CorruptionError(f"the journal of session {session_id} is missing")
         return receipts.as_record(receipt) if receipt else None
@@ -233,31 +235,36 @@ class CreationService:
         """Write the log, and only then the record that makes the session known."""
         session_id = metadata.session_id
         record = lifecycle.begin(trigger, metadata, state, self._backend.now())
+        self._ask_guard(trigger, record)
         change = Change(trigger, record)
         self._controls.check_fits(session_id, change)
         if self._controls.receipt(session_id):
             raise ConflictError(f"the ID {session_id} belongs to a completed session")
-        with self._store.transaction():
-            self._store.logs.create(LogHeader(session_id, metadata.created_at), events)
+        with self._backend.store.transaction():
+            self._backend.store.logs.create(LogHeader(session_id, metadata.created_at), events)
             with self._controls.hold(session_id) as control:
                 for event_id, (read, (name, media_type, *_)) in (objects or {}).items():
-                    with self._store.objects.stage(session_id, read(), name, media_type) as staged:
+                    with self._backend.store.objects.stage(
+                        session_id, read(), name, media_type
+                    ) as staged:
                         staged.place(event_id, name)
                 self._controls.save(control, change)
         return record
 
-    def open(self, metadata: SessionMetadata, replayed: Ledger | None = None) -> Session:
+    def open(
+        self,
+        metadata: SessionMetadata,
+        replayed: Ledger | None = None,
+        permit: Permit | None = None,
+    ) -> Session:
         """Open a session's log. Whoever has just made it can bring its ledger."""
-        self._store.logs.reopen(metadata.session_id)
+        self._backend.store.logs.reopen(metadata.session_id)
         try:
-            log = (
-                StoredLog(self._backend, metadata, replayed)
-                if replayed
-                else self._logs.take(metadata)
-            )
-            return Session(log, self._logs.give_back)
+            log = self._logs.take(metadata, replayed)
         except NotFoundError:
             raise self._why_no_log(metadata.session_id) from None
+        log.permit = permit or Permit()
+        return Session(log, self._logs.give_back)
 
     def _open_with(self, metadata: SessionMetadata) -> Session:
         session_id = require_uuid(metadata.session_id, "session_id")
@@ -265,21 +272,32 @@ class CreationService:
         require_count(metadata.effective_context_tokens, "effective_context_tokens", 1)
         self._backend.require_open()
         if self._controls.receipt(session_id):
-            raise lifecycle.refusal(session_id, Phase.COMPLETE, "open_session")
+            raise refusal(session_id, Phase.COMPLETE, "open_session")
         session = self.open(metadata)
         with self._controls.hold(session_id) as control:
-            if not (control.exists or self._store.read_only or self._controls.receipt(session_id)):
+            if not (
+                control.exists
+                or self._backend.store.read_only
+                or self._controls.receipt(session_id)
+            ):
                 state = checkpoints.first_state(metadata, type_of(metadata.kind), {})
                 record = lifecycle.begin("start", metadata, state, self._backend.now())
+                self._ask_guard("start", record)
                 self._controls.save(control, Change("adopt", record))
+            elif control.exists:
+                self._gate.admit(control)
         return session
+
+    def _ask_guard(self, trigger: str, record: SessionRecord) -> None:
+        if not self._backend.rules.allows(trigger, record):
+            raise refusal(record.id, "new", trigger, f"the guard of {trigger} refused")
 
     def _why_no_log(self, session_id: str) -> Exception:
         with self._controls.hold(session_id) as control:
             if control.exists:
                 return CorruptionError(f"the log of session {session_id} is missing")
         if self._controls.receipt(session_id):
-            return lifecycle.refusal(session_id, Phase.COMPLETE, "open_session")
+            return refusal(session_id, Phase.COMPLETE, "open_session")
         return NotFoundError(f"session {session_id} does not exist")
 
 

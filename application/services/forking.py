@@ -1,6 +1,7 @@
 """Starts a new session from another's past."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -16,13 +17,14 @@ from kcode_session_history.application.repositories.finder import (
 )
 from kcode_session_history.application.services.creation import CreationService
 from kcode_session_history.application.session import Session
+from kcode_session_history.domain import fork_point
 from kcode_session_history.domain.chatend.events import PendingKind
 from kcode_session_history.domain.chatend.identifiers import EventId, PendingId
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionMetadata, type_of
 from kcode_session_history.domain.checks import require_count, validating
 from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.errors import ConflictError, NotFoundError
+from kcode_session_history.domain.errors import DAMAGE, ConflictError, NotFoundError
 from kcode_session_history.domain.values import unchecked
 
 _trusted_metadata = unchecked(SessionMetadata)
@@ -38,7 +40,10 @@ class ForkService:
 
     @validating
     def fork(self, id: str, *, at: EventId | None = None) -> Session:
-        """Make an independent, active session with events 1 to `at`, or all, and their objects.
+        """Make an independent, active session with events 1 to `at`, and their objects.
+
+        By default it takes the whole conversation, but not its ingress. `at` moves forward over a
+        message's tool events, so that the two stay together.
 
         It has no commands or stops. In every phase, its record's `state["forkedFrom"]` has the
         source's `sessionId` and the last `eventId` that they share.
@@ -55,6 +60,14 @@ class ForkService:
             raise ConflictError(f"cannot fork session {source.record.id}: it {reason}")
         if at is not None and at > len(stored):
             raise NotFoundError(f"session {original.session_id} has no event {at}")
+        decode = backend.codecs.log.to_domain_event
+        if at is None:
+            events = list(map(decode, stored))
+            del events[fork_point.before_ingress(events, source.last_record) :]
+        else:
+            with suppress(*DAMAGE):  # The events that are not copied need not be readable.
+                at = fork_point.extended(at, map(decode, islice(stored, at, None)))
+            events = list(map(decode, islice(stored, at)))
         # What the source was given need not pass today's rules for new values.
         metadata = _trusted_metadata(
             backend.new_id(),
@@ -66,11 +79,10 @@ class ForkService:
         # The events are copied as they are stored, so that keys unknown to us come too.
         copies = [
             StoredEvent(metadata.session_id, position, "event", event.state)
-            for position, event in enumerate(islice(stored, at), 1)
+            for position, event in enumerate(islice(stored, len(events)), 1)
         ]
         # Everything is checked first, so that a damaged source leaves nothing behind.
-        ledger = Ledger(metadata, backend.pricing)
-        ledger.apply(map(backend.codecs.log.to_domain_event, copies))
+        ledger = Ledger(metadata, backend.pricing).apply(events)
         staged = (name for name, kind in ledger.pending.items() if kind is PendingKind.OBJECT)
         objects = {name.number: self._object(source, name) for name in staged}
         for read, _ in objects.values():

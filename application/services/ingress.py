@@ -1,7 +1,8 @@
-"""Moves sessions through their lifecycle, and schedules the single writer lane."""
+"""Moves sessions through their lifecycle, and shares out the writer lanes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from kcode_session_history.application import logger
@@ -11,17 +12,17 @@ from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.checks import require_filled, require_text, validating
 from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.decision import holder_of, refusal
 from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
-from kcode_session_history.domain.control.state import Change
 from kcode_session_history.domain.errors import StorageError
 from kcode_session_history.domain.times import instant
 
-LANE = "lane"
+_LANES = "lane"
 
 
 @dataclass(frozen=True)
 class IngressService:
-    """The transitions. `expected_version=None` checks nothing."""
+    """The lifecycle's transitions. `expected_version=None` checks nothing."""
 
     _backend: Backend
     _controls: ControlRepository
@@ -37,9 +38,8 @@ class IngressService:
     ) -> SessionRecord:
         """Replace the caller's state. The keys that the library owns are carried over."""
         with self._work(id, "checkpoint", expected_version) as work:
-            record, now = work.control.record, work.now
-            record = lifecycle.checkpoint(record, now, self._holder(record), state, user_activity)
-            return work.commit(Change("checkpoint", record)).record
+            lifecycle.checkpoint(work.decision, state, user_activity)
+            return work.commit().record
 
     def request_ingress(
         self,
@@ -48,38 +48,45 @@ class IngressService:
         state: Mapping[str, Any] | None = None,
         expected_version: int | None = None,
     ) -> SessionRecord:
-        """End an active session, and queue it for ingress."""
+        """End an active session, and queue it for ingress.
+
+        A command that is running may finish. The others get the outcome `session_ended`.
+        """
         with self._work(id, "request_ingress", expected_version) as work:
-            record, now = work.control.record, work.now
-            record = lifecycle.request_ingress(record, now, state)
-            return work.commit(Change("request_ingress", record)).record
+            work.forgive()
+            lifecycle.request_ingress(work.decision, state)
+            return work.commit().record
 
     def next_ingress(self) -> SessionRecord | None:
-        """Give our own or an abandoned claim, or else the oldest due session.
+        """Return the session to work on next, or `None`.
 
-        While another worker holds the lane, give `None`.
+        While a lane is free, that is an abandoned session, or else the oldest due one that has no
+        running command. Failing those, it is a session that this history has claimed already.
         """
-        claims = self.claims()
-        if any(holder is Holder.ANOTHER for _, holder in claims):
-            return None
-        if claims:
-            return min(claims, key=lambda claim: claim[1] is not Holder.US)[0]
-        now = self._backend.now()
-        first = self._backend.store.catalog.first_due(instant(now))
-        if first and first.id in self._controls.damaged:  # it must not hold up the rest
-            pending = self._controls.records(Phase.INGRESS_PENDING)
-            return min((it for it in pending if lifecycle.is_due(it, now)), key=_age, default=None)
-        return first
+        busy, abandoned = self._in_progress()
+        ours = next((record for record, holder in busy if holder is Holder.US), None)
+        if len(busy) >= self._backend.rules.ingress_lanes:
+            return ours
+        return next(filter(self._may_start, chain(abandoned, self._due())), ours)
 
     def start_ingress(
         self, id: str, *, provenance_id: str | None = None, expected_version: int | None = None
     ) -> SessionRecord:
-        """Claim the writer lane for a due session, or for one whose claimer died."""
+        """Claim a writer lane for a due session, or for one whose worker died."""
         if provenance_id is not None:
             require_text(provenance_id, "provenance_id")
         self._backend.require_writable()
-        with self._backend.store.named_lock(LANE):
-            record = self._claim_lane(id, "start_ingress", expected_version, provenance_id)
+        with self._backend.store.named_lock(_LANES):
+            busy, abandoned = self._in_progress()
+            free = self._backend.rules.ingress_lanes - len(busy)
+            with self._work(id, "start_ingress", expected_version) as work:
+                lifecycle.start_ingress(
+                    work.decision, lane_free=free > 0, provenance_id=provenance_id
+                )
+                # A holder that looked timed out may have written since, and then keeps its lane.
+                if self.requeue([it for it in abandoned if it.id != id]) >= free:
+                    raise work.decision.refusal("start_ingress", "every writer lane is taken")
+                record = work.commit().record
         return require_claimed(record, "start_ingress")
 
     @validating
@@ -106,11 +113,8 @@ class IngressService:
             context_window_tokens=context_window_tokens,
         )
         with self._work(id, "fail_ingress", expected_version) as work:
-            record, now = work.control.record, work.now
-            record = lifecycle.fail_ingress(
-                record, now, self._holder(record), failure, retryable, self._backend.retry_policy
-            )
-            return work.commit(Change("fail_ingress", record)).record
+            lifecycle.fail_ingress(work.decision, failure, retryable)
+            return work.commit().record
 
     def retry_ingress(
         self,
@@ -121,86 +125,59 @@ class IngressService:
     ) -> SessionRecord:
         """Give a failed session a fresh budget. It keeps its checkpoint and its diagnostics."""
         with self._work(id, "retry_ingress", expected_version) as work:
-            record, now = work.control.record, work.now
-            record = lifecycle.retry_ingress(record, now, state)
-            return work.commit(Change("retry_ingress", record)).record
+            work.forgive()
+            lifecycle.retry_ingress(work.decision, state)
+            return work.commit().record
 
-    def release_ingress(self, id: str) -> SessionRecord:
-        """Give the writer lane back. The session is due at once, and no failure is counted."""
-        with self._work(id, "release_ingress", None) as work:
-            record, now = work.control.record, work.now
-            record = lifecycle.release_ingress(record, now, self._holder(record))
-            return work.commit(Change("release_ingress", record)).record
-
-    def _holder(self, record: SessionRecord) -> Holder:
-        return self._backend.holder(record.claimed_by)
-
-    def claim_if_free(self, session_id: str) -> SessionRecord | None:
-        """End and claim a session for `finish`, unless the lane is taken."""
-        with self._backend.store.named_lock(LANE):
-            if any(holder.alive for _, holder in self.claims()):
-                return None
-            return self._claim_lane(session_id, "finish")
-
-    def claims(self) -> list[tuple[SessionRecord, Holder]]:
-        """List the sessions in ingress, with their holders."""
-        records = sorted(self._controls.records(Phase.INGRESS_IN_PROGRESS), key=_age)
-        return [(record, self._holder(record)) for record in records]
-
-    def _claim_lane(
-        self,
-        session_id: str,
-        trigger: str,
-        expected_version: int | None = None,
-        provenance_id: str | None = None,
+    def release_ingress(
+        self, id: str, *, interrupted: bool = False, expected_version: int | None = None
     ) -> SessionRecord:
-        """Claim the lane in one write; `finish` ends the session in it too. Hold the lane's lock.
+        """Give the writer lane back. The session is due at once, and no failure is counted.
 
-        The record that results is `ingress_failed` if its last claimer was one death too many.
+        With `interrupted`, the attempt counts as a worker's death does.
         """
-        claims = self.claims()
-        lane_free = not any(holder.alive for _, holder in claims)
-        with self._work(session_id, trigger, expected_version) as work:
-            now, record = work.now, work.control.record
-            changes = []
-            if trigger == "finish" and record.phase is Phase.ACTIVE:
-                lifecycle.check_idle(work.control)
-                record = lifecycle.request_ingress(record, now)
-                changes.append(Change("request_ingress", record))
-            elif lane_free and self.abandoned(record):
-                record = self._requeued(record)
-                changes.append(Change("interrupted", record))
-            if not (changes and record.phase is Phase.INGRESS_FAILED):
-                record = lifecycle.start_ingress(
-                    record,
-                    now,
-                    self._backend.claimant,
-                    lane_free=lane_free,
-                    provenance_id=provenance_id,
-                )
-                changes.append(Change("start_ingress", record))
-            work.commit(*changes)
-        self.requeue_abandoned(claims)
-        return record
+        with self._work(id, "release_ingress", expected_version) as work:
+            (lifecycle.interrupt if interrupted else lifecycle.release_ingress)(work.decision)
+            return work.commit().record
 
-    def abandoned(self, record: SessionRecord) -> bool:
-        """Tell whether a session's claimer has died."""
-        return record.phase is Phase.INGRESS_IN_PROGRESS and not self._holder(record).alive
-
-    def _requeued(self, record: SessionRecord) -> SessionRecord:
-        now, policy = self._backend.now(), self._backend.retry_policy
-        return lifecycle.requeue_interrupted(record, now, policy)
-
-    def requeue_abandoned(self, claims: list[tuple[SessionRecord, Holder]]) -> None:
-        """Tidy up. It must not fail its caller, who may have just taken the lane."""
-        for session_id in (record.id for record, holder in claims if not holder.alive):
+    def requeue(self, records: Iterable[SessionRecord]) -> int:
+        """Requeue the abandoned sessions among some, and count those that hold a lane after all."""
+        busy = 0
+        for record in records:
             try:
-                with self._controls.hold(session_id) as control:
-                    if control.exists and self.abandoned(control.record):
-                        requeued = self._requeued(control.record)
-                        self._controls.save(control, Change("interrupted", requeued))
+                with self._work.if_sound(record.id) as work:
+                    if work and lifecycle.is_abandoned(work.decision):
+                        lifecycle.interrupt(work.decision)
+                        work.commit()
+                    elif work and work.decision.record.claimed_by:
+                        busy += not work.decision.record.finishing
             except StorageError as error:
-                logger.warning("session %s was not requeued: %s", session_id, error)
+                # Another session's trouble must not fail the caller.
+                logger.warning("session %s was not requeued: %s", record.id, error)
+        return busy
+
+    def _in_progress(self) -> tuple[list[tuple[SessionRecord, Holder]], list[SessionRecord]]:
+        """List the sessions that take up a lane, with their holders, and the abandoned ones."""
+        busy, abandoned = [], []
+        for record in sorted(self._controls.records(Phase.INGRESS_IN_PROGRESS), key=_age):
+            holder = holder_of(record, self._backend, self._backend.now())
+            if not holder.alive:
+                abandoned.append(record)
+            elif not record.finishing:
+                busy.append((record, holder))
+        return busy, abandoned
+
+    def _due(self) -> Iterator[SessionRecord]:
+        now, seen = instant(self._backend.now()), list[str]()
+        while (
+            record := self._backend.store.catalog.first_due(now, *seen)
+        ) and record.id not in seen:
+            yield record
+            seen.append(record.id)
+
+    def _may_start(self, record: SessionRecord) -> bool:
+        with self._work.if_sound(record.id) as work:
+            return work is not None and lifecycle.may_start_ingress(work.decision)
 
 
 def _age(record: SessionRecord) -> tuple[int, str]:
@@ -210,5 +187,5 @@ def _age(record: SessionRecord) -> tuple[int, str]:
 def require_claimed(record: SessionRecord, trigger: str) -> SessionRecord:
     """Refuse a claim that parked its session instead. Call it after the transaction."""
     if record.phase is not Phase.INGRESS_IN_PROGRESS:
-        raise lifecycle.refusal(record.id, record.phase, trigger, "its claimers kept dying")
+        raise refusal(record.id, record.phase, trigger, "its workers kept dying")
     return record

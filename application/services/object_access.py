@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.gate import Permit, WriteGate
 from kcode_session_history.application.object_data import (
     ObjectData,
     ObjectSource,
     ObjectStream,
     StoredObject,
 )
+from kcode_session_history.application.ports.streams import Fence
 from kcode_session_history.application.repositories.finder import (
     FoundSession,
     LiveSession,
@@ -21,8 +23,7 @@ from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.checks import require_filled
-from kcode_session_history.domain.control import commands
-from kcode_session_history.domain.control.records import SessionRecord
+from kcode_session_history.domain.control import lifecycle
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class ObjectService:
 
     _backend: Backend
     _work: WorkFactory
+    _gate: WriteGate
     _finder: SessionFinder
     _logs: LogCache
 
@@ -40,11 +42,10 @@ class ObjectService:
         self, id: str, data: ObjectData, *, media_type: str, file_name: str | None = None
     ) -> PendingId:
         """Upload bytes or a binary file to an active session that has no unfinished command."""
-        with self._accepting_upload(id) as record:
-            pass  # refused now, nothing is streamed in vain
+        with self._work(id, "stage_object") as work:
+            lifecycle.check_upload(work.decision)  # If it is refused now, nothing is streamed.
         name = "uploaded-object" if file_name is None else file_name
-        self._backend.store.logs.unfence(id)
-        with self._work.changing_log(record, "stage_object") as log:
+        with self._logs.changing(work.decision.record, "stage_object") as log:
             return log.stage(data, media_type, name, upload_lock=self._accepting_upload(id))
 
     def read_object(self, id: str, pending_id: PendingId | str) -> StoredObject:
@@ -69,10 +70,10 @@ class ObjectService:
         return ObjectStream(lambda: self._archived(archive_id))
 
     @contextmanager
-    def _accepting_upload(self, session_id: str) -> Iterator[SessionRecord]:
+    def _accepting_upload(self, session_id: str) -> Iterator[tuple[Permit, Fence]]:
         with self._work(session_id, "stage_object") as work:
-            commands.check_upload(work.control)
-            yield work.control.record
+            lifecycle.check_upload(work.decision)
+            yield self._gate.admit(work.decision.stored), Fence()
 
     def _archived(self, archive_id: str) -> Iterator[bytes]:
         self._backend.require_open()

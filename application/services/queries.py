@@ -1,6 +1,7 @@
 """Reads one session: cheaply, or whole."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,8 @@ from pydantic_core import from_json
 
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.ports.streams import LogHeader
+from kcode_session_history.application.repositories.archives import ArchivedSession
+from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.repositories.finder import (
     FoundSession,
     LiveSession,
@@ -20,6 +23,8 @@ from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.projection import ContextProjection
 from kcode_session_history.domain.checks import require_id
 from kcode_session_history.domain.control.records import SessionCommand, SessionRecord, StopRequest
+from kcode_session_history.domain.control.state import Key
+from kcode_session_history.domain.errors import NotFoundError
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class QueryService:
     """Reads one session, by its own ID or by its archive's."""
 
     _backend: Backend
+    _controls: ControlRepository
     _finder: SessionFinder
     _logs: LogCache
 
@@ -62,6 +68,18 @@ class QueryService:
         """Return the ID and the time that the metadata of a session in progress must have."""
         self._backend.require_open()
         return self._backend.store.logs.info(require_id(id, "id")).header
+
+    def get_command(self, command_id: str) -> SessionCommand:
+        """Return a command, to see its outcome or its cancellation, after completion too."""
+        key = Key("command", command_id)
+        # In this order, because completion lists the receipt before the session leaves the catalog.
+        with suppress(NotFoundError), self._controls.read_by(key) as control:
+            return control.commands[command_id]
+        if receipt := self._backend.store.receipts.find(key):
+            for command in ArchivedSession(self._backend, receipt).control_records()[0]:
+                if command.id == command_id:
+                    return command
+        raise NotFoundError(f"no session has the command {command_id}")
 
     def commands(self, id: str) -> list[SessionCommand]:
         """List all the commands of a session in sequence, after completion too."""

@@ -9,8 +9,8 @@ from kcode_session_history.application.repositories.controls import ControlRepos
 from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.checks import require_idempotency_id, require_seconds, validating
 from kcode_session_history.domain.control import stops
-from kcode_session_history.domain.control.records import Created, StopRequest, StopScope, StopStatus
-from kcode_session_history.domain.control.state import Change, Key
+from kcode_session_history.domain.control.records import Created, StopRequest, StopScope
+from kcode_session_history.domain.control.state import Key
 from kcode_session_history.domain.json_values import freeze
 from kcode_session_history.domain.times import instant
 
@@ -27,7 +27,7 @@ class StopService:
 
     @validating
     def request_stop(
-        self, id: str, *, idempotency_id: str, scope: StopScope | None = None
+        self, id: str, *, idempotency_id: str, scope: StopScope | str | None = None
     ) -> Created[StopRequest]:
         """Ask for a stop, once for each idempotency ID.
 
@@ -36,12 +36,10 @@ class StopService:
         """
         require_idempotency_id(idempotency_id)
         with self._work(id, "request_stop") as work:
-            if known := work.control.replayed_stop(idempotency_id):
+            if known := work.decision.stored.replayed_stop(idempotency_id):
                 return Created(known, created=False)
-            now, stop_id = work.now, self._backend.new_id()
-            stop, command = stops.request(work.control, now, stop_id, idempotency_id, scope)
-            cancellation = [Change("cancel_command", command)] if command else []
-            work.commit(Change("request_stop", stop), *cancellation)
+            stop = stops.request(work.decision, self._backend.new_id(), idempotency_id, scope)
+            work.commit()
         return Created(stop, created=True)
 
     def stop_heads(self) -> list[StopRequest]:
@@ -66,8 +64,6 @@ class StopService:
         """Record that a stop has been acted on. A second call keeps the first outcome."""
         outcome = freeze(outcome, "outcome")
         with self._work.on(Key("stop", request_id)) as work:
-            stop = work.control.stops[request_id]
-            if stop.status is StopStatus.PENDING:
-                stop = stops.complete(stop, work.now, outcome)
-                work.commit(Change("complete_stop", stop))
+            stop = stops.complete(work.decision, request_id, outcome)
+            work.commit()
         return stop

@@ -70,7 +70,11 @@ class ListingService:
         self._digests.forget(session_id)
 
     def summaries(
-        self, *, phase: Phase | None = None, limit: int | None = None, after: str | None = None
+        self,
+        *,
+        phase: Phase | str | None = None,
+        limit: int | None = None,
+        after: str | None = None,
     ) -> list[SessionSummary]:
         """List sessions, the most recently updated first. `after` is a row's `cursor`."""
         phase = None if phase is None else coerce(Phase, phase)

@@ -5,9 +5,10 @@ read a `Chatend`; they write through a `Session`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.boxes import (
@@ -16,8 +17,9 @@ from kcode_session_history.domain.chatend.boxes import (
     BoxRepresentation,
     BoxState,
 )
+from kcode_session_history.domain.chatend.custom import CustomEvent, require_label
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.events import Event, PendingKind, ToolInvoked
+from kcode_session_history.domain.chatend.events import BoxCreated, Event, PendingKind, ToolInvoked
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
@@ -30,18 +32,23 @@ from kcode_session_history.domain.chatend.tokens import (
     context_limit,
 )
 from kcode_session_history.domain.chatend.tool_slots import ToolState, tool_state
+from kcode_session_history.domain.chatend.views.notes import NoteIndex
 from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
+from kcode_session_history.domain.chatend.views.written_batches import WrittenBatches
 from kcode_session_history.domain.checks import (
     adapter,
     require_count,
+    require_idempotency_id,
     require_list,
     require_mapping,
     validating,
 )
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
-from kcode_session_history.domain.messages import export
+from kcode_session_history.domain.messages import export, packing
 from kcode_session_history.domain.messages.formats.dialects import MessageFormat, require_format
 from kcode_session_history.domain.messages.transcript import Transcript
+
+E = TypeVar("E", bound=CustomEvent)
 
 
 class LedgerLease:
@@ -82,28 +89,31 @@ class Chatend:
     @property
     def events(self) -> Sequence[Event]:
         """Every event, oldest first."""
-        return ListView(self._ledger.events)
+        return ListView(lambda: self._ledger.events)
 
     @property
     def boxes(self) -> Mapping[BoxId, BoxState]:
         """Every box, retired ones too, in ascending order."""
-        return DictView(self._ledger.boxes, Box.snapshot, self._ledger.lock)
+        return DictView(lambda: self._ledger.boxes, Box.snapshot, self._ledger.lock)
 
     @property
     def pending(self) -> Mapping[PendingId, PendingKind]:
         """Every pending node and object."""
-        return DictView(self._ledger.pending, PendingKind, self._ledger.lock)
+        return DictView(lambda: self._ledger.pending, PendingKind, self._ledger.lock)
 
     @property
     def tools(self) -> Mapping[str, ToolState]:
         """The slots of each tool that owns a box."""
-        ledger = self._ledger
-        return DictView(ledger.tool_boxes, partial(tool_state, ledger), self._ledger.lock)
+        return DictView(
+            lambda: self._ledger.tool_boxes,
+            lambda ids: tool_state(self._ledger, ids),
+            self._ledger.lock,
+        )
 
     @property
     def tool_layouts(self) -> Mapping[str, Sequence[BoxId]]:
         """The boxes that each tool shows together."""
-        return DictView(self._ledger.layouts, list, self._ledger.lock)
+        return DictView(lambda: self._ledger.layouts, list, self._ledger.lock)
 
     @property
     def source_terminated(self) -> bool:
@@ -157,6 +167,21 @@ class Chatend:
         known = 1 <= require_count(event_id, "event_id") <= len(events)
         return events[event_id - 1] if known else None
 
+    def events_of(self, kind: type[E], *, after: EventId = 0) -> list[E]:
+        """List the custom events of a class, oldest first: all, or those that follow an event."""
+        with (ledger := self._ledger).lock:
+            notes = ledger.view(NoteIndex).after(require_label(kind), require_count(after, "after"))
+        return [kind.from_note(note) for note in notes]
+
+    def last_event_of(self, kind: type[E]) -> E | None:
+        """Return the newest custom event of a class, or `None`."""
+        note = self._ledger.view(NoteIndex).last(require_label(kind))
+        return None if note is None else kind.from_note(note)
+
+    def has_batch(self, idempotency_id: str) -> bool:
+        """Tell whether a batch has been written under an ID."""
+        return require_idempotency_id(idempotency_id) in self._ledger.view(WrittenBatches).starts
+
     def box_state(self, box_id: BoxId) -> BoxState | None:
         """Get a box, or `None`."""
         return self.boxes.get(require_count(box_id, "box_id"))
@@ -208,6 +233,18 @@ class Chatend:
                 None if last is None else require_count(last, "last")
             )
 
+    def added_message(self, box_id: BoxId) -> Any:
+        """Return the message that a box was made from, even if it was changed or retired since."""
+        event = self.event(box_id)
+        if (
+            event
+            and isinstance(event.kind, BoxCreated)
+            and (record := packing.record_of(event.kind.content))
+        ):
+            with suppress(ValueError):
+                return packing.unpack(event.kind.content.text, record)[1]
+        raise NotFoundError(f"box {box_id} was not made from a message")
+
     def projection_with_new_boxes(
         self,
         boxes: Iterable[tuple[str, BoxOwner, BoxContent | str]],
@@ -255,6 +292,17 @@ class Chatend:
                 "historyIngressStarted": self.history_ingress_started,
                 "completedSessionObject": self.completed_session_object,
             }
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Chatend):
+            return NotImplemented
+        ours, theirs = (
+            (it.metadata, it.completed_session_object, it.events) for it in (self, other)
+        )
+        return ours == theirs
+
+    def __hash__(self) -> int:
+        return hash(self.metadata.session_id)
 
     def __repr__(self) -> str:
         return f"<Chatend {self.metadata.session_id} with {self.next_id - 1} events>"

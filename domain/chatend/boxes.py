@@ -1,6 +1,6 @@
 """The values that describe a box: who owns it, what it holds, and how it is shown."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema
 from pydantic_core import CoreSchema, core_schema
@@ -32,7 +32,9 @@ class BoxOwner(Value):
     slot: Text | None = omitted_when(None)
 
     USER: ClassVar["BoxOwner"]
+    AGENT: ClassVar["BoxOwner"]
     KENNEDY: ClassVar["BoxOwner"]
+    """The specification's name for `AGENT`."""
     CONTROLLER: ClassVar["BoxOwner"]
     SYSTEM: ClassVar["BoxOwner"]
 
@@ -47,7 +49,7 @@ class BoxOwner(Value):
 
 
 BoxOwner.USER = BoxOwner("user")
-BoxOwner.KENNEDY = BoxOwner("kennedy")
+BoxOwner.AGENT = BoxOwner.KENNEDY = BoxOwner("kennedy")
 BoxOwner.CONTROLLER = BoxOwner("controller")
 BoxOwner.SYSTEM = BoxOwner("system")
 
@@ -113,7 +115,15 @@ def _content_or_text(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
     )
 
 
-Content = Annotated[BoxContent, GetPydanticSchema(_content_or_text)]
+if TYPE_CHECKING:
+
+    class Content:
+        """Tells type checkers that a field takes a `str` too, and always holds a `BoxContent`."""
+
+        def __get__(self, instance: object, owner: type) -> BoxContent: ...
+        def __set__(self, instance: object, value: BoxContent | str) -> None: ...
+else:
+    Content = Annotated[BoxContent, GetPydanticSchema(_content_or_text)]
 
 
 @value()

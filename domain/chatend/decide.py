@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import cast
 
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.boxes import (
@@ -11,6 +12,7 @@ from kcode_session_history.domain.chatend.boxes import (
     Summarized,
     as_content,
 )
+from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.events import Event, EventKind, PendingKind, trusted_event
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger, check_layout
@@ -25,7 +27,7 @@ from kcode_session_history.domain.checks import (
     require_text,
 )
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.domain.machines import next_box_phase
+from kcode_session_history.domain.machines import LogMachine, advance, next_box_phase
 from kcode_session_history.domain.values import unchecked
 
 trusted_box_created = unchecked(kinds.BoxCreated)
@@ -38,7 +40,8 @@ class Draft:
     __slots__ = (
         "_contents",
         "_phases",
-        "_source_terminated",
+        "_result",
+        "_stage",
         "calls",
         "events",
         "ledger",
@@ -52,17 +55,30 @@ class Draft:
         self.calls = ledger.calls
         self._phases: dict[BoxId, str] = {}
         self._contents: dict[BoxId, BoxContent] = {}
-        self._source_terminated = ledger.source_terminated
+        self._stage: str | None = None
+        self._result = ledger
 
     @property
     def next_id(self) -> EventId:
         """The ID that the next event gets."""
         return len(self.ledger.events) + len(self.events) + 1
 
-    def add(self, kind: EventKind, recorded_at: str | None = None) -> EventId:
+    def result(self) -> Ledger:
+        """Return the state that the batch so far leads to, for decisions that need a view of it."""
+        if new := self.events[self._result.length - self.ledger.length :]:
+            self._result = self._result.branch(new)
+        return self._result
+
+    def rewound(self, count: int) -> "Draft":
+        """Return a draft with only the first events of this one."""
+        draft = Draft(self.ledger, self.recorded_at)
+        for event in self.events[:count]:
+            draft.add(event.kind, event.recorded_at)
+        return draft
+
+    def add(self, kind: EventKind | CustomEvent, recorded_at: str | None = None) -> EventId:
         """Add any event but an object's allocation."""
-        if type(kind) not in kinds.EVENT_KINDS:
-            kind = _as_kind(kind)
+        kind = _as_kind(kind)
         if kinds.allocates_object(kind):
             raise InvalidInputError("only stage_object allocates objects")
         time = self.recorded_at if recorded_at is None else recorded_at
@@ -170,11 +186,17 @@ class Draft:
             case kinds.SessionConfigured():
                 require_count(kind.effective_context_tokens, "effective_context_tokens", 1)
             case kinds.SourceTerminated():
-                self._source_terminated = True
-            case kinds.HistoryIngressStarted() if not self._source_terminated:
-                raise ConflictError("history ingress cannot start before the source terminates")
+                self._advance_stage("terminate_source")
+            case kinds.HistoryIngressStarted():
+                self._advance_stage("start_ingress")
         self.events.append(trusted_event(event_id, recorded_at, kind))
         return event_id
+
+    def _advance_stage(self, trigger: str) -> None:
+        stage = advance(LogMachine, self._stage or self.ledger.stage, trigger)
+        if stage is None:
+            raise ConflictError("history ingress cannot start before the source terminates")
+        self._stage = stage
 
     def _admit_change(self, change: kinds.BoxChange) -> None:
         self._move(change)
@@ -205,6 +227,10 @@ def _sketch(box_id: BoxId, name: str, owner: BoxOwner, content: BoxContent, phas
 
 
 def _as_kind(given: object) -> EventKind:
+    if type(given) in kinds.EVENT_KINDS:
+        return cast(EventKind, given)
+    if isinstance(given, CustomEvent):
+        return given.to_note()
     kind: EventKind = adapter(EventKind).validate_python(given)
     if type(kind) not in kinds.EVENT_KINDS:
         # It would replay as its base class, without whatever it adds.

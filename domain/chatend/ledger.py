@@ -124,6 +124,8 @@ class Ledger:
     source_terminated: bool = False
     history_ingress_started: bool = False
     completed_session_object: str | None = None
+    commit: kinds.KwebCommitted | None = None
+    """The newest record of a commit to the outside database."""
     views: dict[type, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -134,6 +136,13 @@ class Ledger:
     def length(self) -> int:
         """The number of events."""
         return len(self.events)
+
+    @property
+    def stage(self) -> str:
+        """The state of the `LogMachine`, if the log is not sealed."""
+        if not self.source_terminated:
+            return "live"
+        return "in_ingress" if self.history_ingress_started else "source_ended"
 
     def apply(self, events: Iterable[Event]) -> Self:
         """Fold in events that are already stored. One that has no meaning here is damage."""
@@ -262,5 +271,7 @@ def _apply_other(ledger: Ledger, kind: EventKind) -> None:
             ledger.source_terminated = True
         case kinds.HistoryIngressStarted():
             ledger.history_ingress_started = True
+        case kinds.KwebCommitted():
+            ledger.commit = kind
         case kinds.SessionCompleted():
             ledger.completed_session_object = kind.session_object_id

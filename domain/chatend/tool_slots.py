@@ -50,7 +50,8 @@ def apply_tool_slots(
     """Add the events that bring a tool's boxes to its whole new list of slots."""
     require_text(tool, "tool_instance")
     wanted = [coerce(ToolSlotInput, slot) for slot in require_list(slots, "slots")]
-    known = [draft.ledger.box(box_id) for box_id in draft.ledger.tool_boxes.get(tool, ())]
+    ledger = draft.result()
+    known = [ledger.box(box_id) for box_id in ledger.tool_boxes.get(tool, ())]
     names = [slot.slot for slot in wanted]
     if len(set(names)) != len(names):
         raise InvalidInputError("slots names a slot twice")
@@ -68,7 +69,7 @@ def apply_tool_slots(
         owner = BoxOwner.tool(tool, slot.slot)
         box_ids[slot.slot] = draft.create_box(slot.name, owner, slot.content)
     if layout_slots is not None:
-        _lay_out(draft, tool, require_list(layout_slots, "layout_slots"), box_ids)
+        _lay_out(draft, tool, require_list(layout_slots, "layout_slots"), box_ids, ledger)
     return list(range(first, draft.next_id))
 
 
@@ -85,12 +86,14 @@ def _revise(draft: Draft, box: Box, slot: ToolSlotInput) -> None:
             draft.update_box(box.id, slot.content)
 
 
-def _lay_out(draft: Draft, tool: str, names: list[str], box_ids: dict[str, BoxId]) -> None:
+def _lay_out(
+    draft: Draft, tool: str, names: list[str], box_ids: dict[str, BoxId], before: Ledger
+) -> None:
     for name in names:
         if require_text(name, "layout_slots") not in box_ids:
             raise InvalidInputError(f"layout_slots names {name!r}, which is not a slot")
     layout = ToolLayoutChanged(tool_instance=tool, box_ids=[box_ids[name] for name in names])
-    if layout.box_ids == draft.ledger.layouts.get(tool):
+    if layout.box_ids == before.layouts.get(tool):
         check_layout(layout, draft.box)
     else:
         draft.add(layout)

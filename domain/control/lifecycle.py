@@ -1,45 +1,35 @@
 """Decide: what each lifecycle trigger does to a session's record."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.checks import require_count
-from kcode_session_history.domain.control import checkpoints
-from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
-from kcode_session_history.domain.control.retry import RetryPolicy
-from kcode_session_history.domain.control.state import Control
+from kcode_session_history.domain.control import checkpoints, commands, stops
+from kcode_session_history.domain.control.decision import Decision
+from kcode_session_history.domain.control.records import (
+    MAX_DIAGNOSTIC_LENGTH,
+    SESSION_ENDED,
+    Commit,
+    IngressFailure,
+    Phase,
+    SessionRecord,
+)
 from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.json_values import FrozenList
-from kcode_session_history.domain.machines import LifecycleMachine, advance
-from kcode_session_history.domain.times import format_exact_time, instant
+from kcode_session_history.domain.machines import (
+    CompletionMachine,
+    LifecycleMachine,
+    advance,
+    next_state,
+    reason,
+)
+from kcode_session_history.domain.times import format_exact_time
 
-MAX_DIAGNOSTIC_LENGTH = 1000
 NEVER_RETRYABLE = "input_too_large"
 
-_UNMET = {
-    "autonomous": "it is not autonomous, so it must go through ingress",
-    "due": "its next attempt is not due",
-    "lane_free": "the writer lane is taken",
-}
-
-
-def refusal(session_id: str, phase: str, trigger: str, reason: str = "") -> ConflictError:
-    """Word the error of an illegal trigger."""
-    because = f": {reason}" if reason else ""
-    return ConflictError(f"cannot {trigger} for session {session_id} in phase {phase}{because}")
-
-
-def next_phase(record: SessionRecord, trigger: str, **facts: bool) -> Phase:
-    """Ask the machine where a trigger leads, and refuse it with the reason if nowhere."""
-    phase = advance(LifecycleMachine, record.phase.value, trigger, **facts)
-    if phase is not None:
-        return Phase(phase)
-    guarded = advance(LifecycleMachine, record.phase.value, trigger, **dict.fromkeys(facts, True))
-    unmet = [_UNMET[fact] for fact, holds in facts.items() if guarded and not holds]
-    raise refusal(record.id, record.phase, trigger, " and ".join(unmet))
+_UNCLAIMED = {"claimed_by": None, "claimed_at": None, "finishing": False}
 
 
 def check_version(record: SessionRecord, expected_version: int | None) -> None:
@@ -52,34 +42,10 @@ def check_version(record: SessionRecord, expected_version: int | None) -> None:
         )
 
 
-def check_idle(control: Control) -> None:
-    """Refuse to finish an active session while a client waits for one of its commands."""
-    if head := control.command_head:
-        reason = f"command {head.id} is {head.status}"
-        raise refusal(control.session_id, control.record.phase, "finish", reason)
-
-
-def is_due(record: SessionRecord, now: datetime) -> bool:
-    """Tell whether the wait after the last failure is over."""
-    return instant(record.ingress_next_attempt_at) <= instant(now)
-
-
-def check_due(record: SessionRecord, now: datetime, action: str) -> None:
-    """Refuse a session that could not start its ingress even with the lane free."""
-    due = is_due(record, now)
-    if not advance(LifecycleMachine, record.phase.value, "start_ingress", due=due, lane_free=True):
-        raise refusal(record.id, record.phase, action, "" if due else _UNMET["due"])
-
-
-def is_autonomous(record: SessionRecord) -> bool:
-    """Tell whether a session may complete without ingress."""
-    return SessionKind.SELF_TIME in record.kinds or record.session_type == "wakeup"
-
-
 def begin(
     trigger: str, metadata: SessionMetadata, state: Mapping[str, Any], now: datetime
 ) -> SessionRecord:
-    """Give a session its first record, by `start` or `enqueue_ingress`."""
+    """Make a session's first record, by `start` or `enqueue_ingress`."""
     record = SessionRecord(
         id=metadata.session_id,
         phase=Phase(advance(LifecycleMachine, "new", trigger) or trigger),
@@ -91,141 +57,215 @@ def begin(
     return record.changed(state=state)
 
 
-def checkpoint(
-    record: SessionRecord,
-    now: datetime,
-    holder: Holder,
-    state: Mapping[str, Any],
-    user_activity: bool,
-) -> SessionRecord:
+def checkpoint(decision: Decision, state: Mapping[str, Any], user_activity: bool = False) -> None:
     """Replace the caller's state."""
-    holder.require_ours(f"checkpoint session {record.id}")
-    heard_at = format_exact_time(now) if user_activity else record.last_user_message_at
-    state = checkpoints.next_state(record.state, state)
-    return _next(record, now, state=state, last_user_message_at=heard_at)
-
-
-def request_ingress(
-    record: SessionRecord, now: datetime, state: Mapping[str, Any] | None = None
-) -> SessionRecord:
-    """End the source session."""
-    phase = next_phase(record, "request_ingress")
-    return _next(
-        record, now, phase=phase, state=_state(record, state), ended_at=format_exact_time(now)
+    record = decision.record
+    decision.take("checkpoint")
+    decision.shows_activity = True
+    # The wait is measured from the record's time, which changes now, so one that is over must go.
+    due_at = None if decision.due else record.ingress_next_attempt_at
+    _change(
+        decision,
+        "checkpoint",
+        state=checkpoints.next_state(record.state, state),
+        last_user_message_at=decision.time if user_activity else record.last_user_message_at,
+        ingress_next_attempt_at=due_at,
     )
 
 
-def start_ingress(
-    record: SessionRecord,
-    now: datetime,
-    claimant: Callable[[], str],
-    *,
-    lane_free: bool,
-    provenance_id: str | None = None,
-) -> SessionRecord:
-    """Take the writer lane. The claimant is only asked for if that is legal."""
-    return _next(
-        record,
-        now,
-        phase=next_phase(record, "start_ingress", due=is_due(record, now), lane_free=lane_free),
-        claimed_by=claimant(),
+def check_upload(decision: Decision) -> None:
+    """Refuse an upload unless the session is active and has no unfinished command."""
+    decision.next_phase("upload", "stage_object")
+    decision.take("accept_input", "stage_object")
+
+
+def request_ingress(decision: Decision, state: Mapping[str, Any] | None = None) -> None:
+    """End the session. A running command may finish, and the others never run."""
+    _end(decision, decision.take("request_ingress"), state)
+
+
+def may_start_ingress(decision: Decision) -> bool:
+    """Tell whether a session waits for nothing but a lane."""
+    if is_abandoned(decision):
+        return decision.world.rules.allows("start_ingress", decision.record)
+    return decision.allows("start_ingress", lane_free=True)
+
+
+def is_abandoned(decision: Decision) -> bool:
+    """Tell whether a session is in ingress, and nobody alive holds it."""
+    record = decision.record
+    return record.phase is Phase.INGRESS_IN_PROGRESS and not decision.holder(record).alive
+
+
+def start_ingress(decision: Decision, *, lane_free: bool, provenance_id: str | None = None) -> None:
+    """Claim a session's ingress, or take it over from a dead worker.
+
+    If that worker's death was one too many, the session ends up `ingress_failed` instead.
+    """
+    if not _recover(decision):
+        return
+    record = decision.record
+    phase = decision.take("start_ingress", lane_free=lane_free)
+    known = record.source_length
+    _claim(
+        decision,
+        phase,
         provenance_id=record.provenance_id if provenance_id is None else provenance_id,
-        ingress_next_attempt_at=None,
+        source_length=decision.world.log_length(record.id) if known is None else known,
     )
 
 
-def fail_ingress(
-    record: SessionRecord,
-    now: datetime,
-    holder: Holder,
-    failure: IngressFailure,
-    retryable: bool,
-    policy: RetryPolicy,
-) -> SessionRecord:
+def finish(decision: Decision) -> None:
+    """End a session, claim it, and begin to complete it. There is no ingress work, so no lane."""
+    if decision.record.phase is Phase.ACTIVE:
+        phase = decision.next_phase("finish")
+        decision.ask_guard("request_ingress", "finish")
+        _end(decision, phase, None)
+    if _recover(decision):
+        _claim(decision, decision.take("start_ingress", "finish", lane_free=True), finishing=True)
+        begin_completion(decision, None, "finish")
+
+
+def fail_ingress(decision: Decision, failure: IngressFailure, retryable: bool) -> None:
     """Count a failed attempt, and free the lane."""
-    budget_left = record.ingress_failure_count + 1 < policy.max_attempts
+    policy = decision.world.rules.retry
+    budget_left = decision.record.ingress_failure_count + 1 < policy.max_attempts
     may_retry = budget_left and bool(retryable) and failure.code != NEVER_RETRYABLE
-    phase = next_phase(record, "fail_ingress", may_retry=may_retry)
-    holder.require_ours(f"fail_ingress for session {record.id}")
-    due = format_exact_time(now + policy.delay) if phase is Phase.INGRESS_PENDING else None
-    freed = _next(
-        record,
-        now,
-        phase=phase,
-        claimed_by=None,
-        ingress_interruptions=0,
-        ingress_next_attempt_at=due,
-    )
-    return _with_failure(freed, failure, policy)
+    phase = decision.take("fail_ingress", may_retry=may_retry)
+    due = format_exact_time(decision.now + policy.delay) if phase is Phase.INGRESS_PENDING else None
+    fields = _counting(decision, failure) | {"ingress_next_attempt_at": due}
+    _unclaim(decision, "fail_ingress", phase, ingress_interruptions=0, **fields)
 
 
-def release_ingress(record: SessionRecord, now: datetime, holder: Holder) -> SessionRecord:
-    """Give the lane back. That is not a failure."""
-    phase = next_phase(record, "release_ingress", may_requeue=True)
-    holder.require_ours(f"release_ingress for session {record.id}")
-    return _next(record, now, phase=phase, claimed_by=None, ingress_interruptions=0)
+def release_ingress(decision: Decision) -> None:
+    """Give the lane back. That counts as neither a failure nor an interruption."""
+    _unclaim(decision, "release_ingress", decision.take("release_ingress"))
 
 
-def requeue_interrupted(record: SessionRecord, now: datetime, policy: RetryPolicy) -> SessionRecord:
-    """Free the lane of a dead claimer. Work that keeps killing its claimers is parked."""
-    deaths = record.ingress_interruptions + 1
-    phase = next_phase(record, "release_ingress", may_requeue=deaths < policy.max_attempts)
-    freed = _next(
-        record,
-        now,
-        phase=phase,
-        claimed_by=None,
-        ingress_interruptions=deaths,
-        ingress_next_attempt_at=None,
-    )
-    if phase is Phase.INGRESS_PENDING:
-        return freed
-    message = f"{deaths} workers in a row died while they held this session"
+def interrupt(decision: Decision) -> None:
+    """Count an attempt that ended with no result. Work that keeps ending so is parked."""
+    count = decision.record.ingress_interruptions + 1
+    may_requeue = count < decision.world.rules.retry.max_attempts
+    phase = decision.next_phase("interrupt", "release_ingress", may_requeue=may_requeue)
+    message = f"{count} attempts in a row were interrupted, or their workers died"
     failure = IngressFailure(stage="recovery", code="interrupted", message=message)
-    return _with_failure(freed, failure, policy)
+    fields = _counting(decision, failure) if phase is Phase.INGRESS_FAILED else {}
+    _unclaim(decision, "interrupted", phase, ingress_interruptions=count, **fields)
 
 
-def retry_ingress(
-    record: SessionRecord, now: datetime, state: Mapping[str, Any] | None = None
-) -> SessionRecord:
+def retry_ingress(decision: Decision, state: Mapping[str, Any] | None = None) -> None:
     """Grant a fresh budget of attempts."""
-    return _next(
-        record,
-        now,
-        phase=next_phase(record, "retry_ingress"),
-        state=_state(record, state),
+    _change(
+        decision,
+        "retry_ingress",
+        phase=decision.take("retry_ingress"),
+        state=_state(decision.record, state),
         ingress_failure_count=0,
         ingress_interruptions=0,
         ingress_next_attempt_at=None,
     )
 
 
-def complete(record: SessionRecord, now: datetime, holder: Holder) -> SessionRecord:
-    """Give the last record. It goes to the archive: the receipt is what completes a session."""
-    phase = next_phase(record, "complete", autonomous=is_autonomous(record))
-    holder.require_ours(f"complete session {record.id}")
-    ended_at = record.ended_at or format_exact_time(now)
-    return _next(record, now, phase=phase, claimed_by=None, completing=False, ended_at=ended_at)
+def needs_handler(record: SessionRecord) -> bool:
+    """Tell whether the ingress work has yet to be done."""
+    return advance(CompletionMachine, _completion_state(record), "run_handler") is not None
 
 
-def _next(record: SessionRecord, now: datetime, **fields: Any) -> SessionRecord:
-    return record.changed(version=record.version + 1, updated_at=format_exact_time(now), **fields)
+def begin_completion(decision: Decision, commit: Commit | None, call: str = "complete") -> None:
+    """Record that only the archiving is left, so that a retry neither redoes nor loses the work."""
+    record = decision.record
+    decision.next_phase("complete", call)
+    if needs_handler(record):
+        decision.ask_guard("complete", call)
+    completing = advance(CompletionMachine, _completion_state(record), "begin") == "archiving"
+    begun = record.changed(completing=completing, commit=commit or record.commit)
+    decision.shows_activity = True
+    if begun != record:
+        decision.add("completing", begun)
+    commands.settle(decision)
+
+
+def complete(decision: Decision, turn_outcome: Any = None) -> None:
+    """Decide the last state. It goes to the archive, because the receipt completes a session.
+
+    `turn_outcome` is for a command that this history is processing as it completes the session.
+    """
+    record, phase = decision.record, decision.next_phase("complete")
+    if needs_handler(record):
+        decision.ask_guard("complete")
+    state = _completion_state(record)
+    if next_state(CompletionMachine, state, "list_receipt", decision) is None:
+        raise decision.refusal(
+            "complete", reason(CompletionMachine, state, "list_receipt", decision)
+        )
+    if decision.holds_turn and (turn := decision.head):
+        commands.complete(
+            decision, turn.id, SESSION_ENDED if turn_outcome is None else turn_outcome
+        )
+    ended_at = record.ended_at or decision.time
+    _unclaim(decision, "complete", phase, completing=False, ended_at=ended_at)
+    commands.settle(decision)
+    stops.settle(decision)
+
+
+def _completion_state(record: SessionRecord) -> str:
+    return "archiving" if record.completing else "working"
+
+
+def _end(decision: Decision, phase: Phase, state: Mapping[str, Any] | None) -> None:
+    decision.shows_activity = True
+    state = _state(decision.record, state)
+    _change(decision, "request_ingress", phase=phase, state=state, ended_at=decision.time)
+    commands.settle(decision)
+
+
+def _recover(decision: Decision) -> bool:
+    """Requeue the session if it is abandoned, and return `False` if that has parked it."""
+    if is_abandoned(decision):
+        interrupt(decision)
+        return decision.record.phase is not Phase.INGRESS_FAILED
+    return True
+
+
+def _claim(decision: Decision, phase: Phase, **fields: Any) -> None:
+    commands.settle(decision)
+    _change(
+        decision,
+        "start_ingress",
+        phase=phase,
+        claimed_by=decision.world.claimant(),
+        claimed_at=decision.time,
+        ingress_next_attempt_at=None,
+        **fields,
+    )
+    decision.hold(decision.record)
+
+
+def _unclaim(decision: Decision, name: str, phase: Phase, **fields: Any) -> None:
+    if decision.holds_ingress:
+        decision.claim = None
+    _change(decision, name, phase=phase, **_UNCLAIMED, **fields)
+
+
+def _change(decision: Decision, name: str, **fields: Any) -> None:
+    record = decision.record
+    changed = record.changed(version=record.version + 1, updated_at=decision.time, **fields)
+    decision.add(name, changed)
 
 
 def _state(record: SessionRecord, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
     return record.state if given is None else checkpoints.next_state(record.state, given)
 
 
-def _with_failure(
-    record: SessionRecord, failure: IngressFailure, policy: RetryPolicy
-) -> SessionRecord:
-    attempt = record.ingress_failure_count + 1
+def _counting(decision: Decision, failure: IngressFailure) -> dict[str, Any]:
+    """Return the fields of a record that has one more failure."""
+    record = decision.record
     latest = failure.changed(
-        attempt=attempt,
-        at=record.updated_at,
+        attempt=record.ingress_failure_count + 1,
+        at=decision.time,
         stage=failure.stage[:MAX_DIAGNOSTIC_LENGTH],
         code=failure.code and failure.code[:MAX_DIAGNOSTIC_LENGTH],
         message=failure.message[:MAX_DIAGNOSTIC_LENGTH],
     )
-    kept = [*record.ingress_failures, latest][-policy.max_diagnostics :]
-    return record.changed(ingress_failure_count=attempt, ingress_failures=FrozenList(kept))
+    kept = [*record.ingress_failures, latest][-decision.world.rules.retry.max_diagnostics :]
+    return {"ingress_failure_count": latest.attempt, "ingress_failures": FrozenList(kept)}

@@ -3,19 +3,26 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from kcode_session_history.domain.checks import require_filled
-from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
+from kcode_session_history.domain.checks import check_storable, require_filled
+from kcode_session_history.domain.control.records import (
+    Commit,
+    CompletionReceipt,
+    Phase,
+    SessionRecord,
+)
 from kcode_session_history.domain.control.state import Key, idempotency_keys
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.domain.json_values import freeze, freeze_parsed
+from kcode_session_history.domain.json_values import freeze, freeze_parsed, thaw
 from kcode_session_history.domain.times import format_exact_time
 
 
-def keys_of(receipt: CompletionReceipt) -> list[Key]:
-    """Give every key that finds a receipt."""
+def keys_of(receipt: CompletionReceipt, *, commands: bool = True) -> list[Key]:
+    """List every key that finds a receipt, with or without those of its commands."""
     keys = [Key("archive", receipt.session_object_id)]
     if receipt.session_id is not None:
         keys.append(Key("session", receipt.session_id))
+    if commands and receipt.command_ids:
+        keys += (Key("command", command_id) for command_id in receipt.command_ids.split())
     return keys + idempotency_keys(receipt.start_idempotency_id, receipt.ingress_source)
 
 
@@ -31,10 +38,16 @@ def admit(given: object, session_id: str) -> CompletionReceipt:
     return receipt
 
 
-def check_covers(receipt: CompletionReceipt, sealed: bool, objects: Iterable[str]) -> None:
+def admit_commit(commit: Commit) -> Commit:
+    """Check the form of a commit that a caller brings."""
+    check_storable(commit, "commit.")
+    for node_id in (commit.node_ids or {}).values():
+        require_filled(node_id, "each ID in node_ids")
+    return commit
+
+
+def check_covers(receipt: CompletionReceipt, objects: Iterable[str]) -> None:
     """Refuse a caller's receipt unless its archive can hold all that completion deletes."""
-    if not sealed:
-        raise ConflictError("seal the session before you archive it and bring a receipt")
     if missing := [name for name in objects if name not in receipt.object_ids]:
         raise ConflictError(f"the receipt's object_ids leaves out {', '.join(missing[:5])}")
 
@@ -60,10 +73,10 @@ def as_record(receipt: CompletionReceipt) -> SessionRecord:
         "sessionId": receipt.session_id,
         "sessionType": receipt.session_type,
         "sessionObjectId": receipt.session_object_id,
-        "commitReceipt": receipt.to_dict(),
+        "commitReceipt": receipt.model_dump(mode="json", exclude={"command_ids"}),
     }
     if receipt.forked_from is not None:
-        state["forkedFrom"] = receipt.to_dict()["forkedFrom"]
+        state["forkedFrom"] = thaw(receipt.forked_from)
     record = SessionRecord(
         id=receipt.session_object_id,
         phase=Phase.COMPLETE,

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from enum import StrEnum
-from typing import Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from kcode_session_history.domain.chatend.metadata import (
@@ -14,7 +15,8 @@ from kcode_session_history.domain.chatend.metadata import (
     kind_of,
     read_metadata,
 )
-from kcode_session_history.domain.json_values import FrozenDict
+from kcode_session_history.domain.json_values import FrozenDict, freeze
+from kcode_session_history.domain.times import wait_is_over
 from kcode_session_history.domain.values import (
     NOTHING,
     Count,
@@ -23,10 +25,14 @@ from kcode_session_history.domain.values import (
     Json,
     JsonObject,
     Text,
+    Value,
     omitted_when,
+    value,
 )
 
 T = TypeVar("T")
+
+MAX_DIAGNOSTIC_LENGTH = 1000
 
 
 class Phase(StrEnum):
@@ -98,6 +104,15 @@ class IngressFailure(CamelRecord):
     context_window_tokens: Count | None = None
 
 
+@value(camel=True)
+class Commit(Value):
+    """What an ingress stored elsewhere. The session's receipt keeps it."""
+
+    transaction_id: Text | None = None
+    node_ids: Annotated[Mapping[Text, Text], AfterValidator(freeze)] | None = None
+    """The permanent ID of each pending node, by its `pending:N`."""
+
+
 class SessionRecord(Record):
     """A session's lifecycle. `state` is its checkpoint, and times are RFC 3339 text."""
 
@@ -114,11 +129,18 @@ class SessionRecord(Record):
     ingress_failures: Items[IngressFailure] = Field(default_factory=lambda: NOTHING)
     ingress_next_attempt_at: Text | None = None
     claimed_by: Text | None = omitted_when(None)
-    """Names the open history that holds the writer lane."""
+    """Names the open history that holds the session's ingress."""
+    claimed_at: Text | None = omitted_when(None)
+    finishing: Flag = omitted_when(False)
+    """Whether the claim was made by `finish`, which takes no lane."""
+    source_length: Count | None = omitted_when(None)
+    """How many events the log had when its ingress first started."""
     ingress_interruptions: Count = omitted_when(0)
-    """How many claimers in a row have died on this session."""
+    """How many attempts have been interrupted since the last failure."""
     completing: Flag = omitted_when(False)
     """Whether the ingress work is done and only the archiving is left."""
+    commit: Commit | None = omitted_when(None)
+    """What the ingress work gave for the receipt."""
 
     @property
     def metadata(self) -> SessionMetadata | None:
@@ -137,6 +159,14 @@ class SessionRecord(Record):
     def start_idempotency_id(self) -> str | None:
         """The idempotency ID that `start` was given."""
         return _text(self.state.get("startIdempotencyId"))
+
+    @property
+    def inherited_events(self) -> int:
+        """How many of the log's first events a fork copied from its source."""
+        match self.state.get("forkedFrom"):
+            case {"eventId": int(count)}:
+                return count
+        return 0
 
     @property
     def kinds(self) -> set[SessionKind]:
@@ -162,6 +192,17 @@ class SessionCommand(CamelRecord):
     idempotency_id: Text
     claimed_by: Text | None = omitted_when(None)
     """Names the open history that is processing the command."""
+    attempts: Count = omitted_when(0)
+    """How many attempts have begun. One that was released does not count."""
+    last_error: Text | None = omitted_when(None)
+    """Why the last unsuccessful attempt ended."""
+    failed_at: Text | None = omitted_when(None)
+    next_attempt_at: Text | None = omitted_when(None)
+    """When the command may be claimed again, if it is waiting after a failure."""
+
+    def is_due(self, now: datetime) -> bool:
+        """Tell whether the wait after the last failure is over."""
+        return wait_is_over(self.failed_at, self.next_attempt_at, now)
 
 
 class StopRequest(CamelRecord):
@@ -198,6 +239,8 @@ class CompletionReceipt(CamelRecord):
     """The session and the event that this session was forked from."""
     control_object_id: Text | None = omitted_when(None)
     """The archive ID of the final control records and the objects' descriptions."""
+    command_ids: Text | None = omitted_when(None, repr=False)
+    """The IDs of the session's commands, joined by spaces, by which `get_command` finds them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,6 +249,20 @@ class Created(Generic[T]):
 
     value: T
     created: bool
+
+
+def error_outcome(code: str, message: str) -> Any:
+    """Make the outcome of a command or a stop that the library has given up."""
+    return freeze({"error": {"code": code, "message": message}})
+
+
+SESSION_ENDED = error_outcome("session_ended", "the session ended first")
+
+
+def describe_error(error: BaseException) -> str:
+    """Turn an exception into a diagnostic that can be stored."""
+    text = f"{type(error).__name__}: {error}"[:MAX_DIAGNOSTIC_LENGTH].removesuffix(": ")
+    return text.encode(errors="backslashreplace").decode()
 
 
 def source_idempotency_id(source: object) -> str | None:

@@ -69,6 +69,8 @@ class Control:
     """Whether the journal holds anything that compaction would drop."""
     new_keys: list[Key] = field(default_factory=list)
     """The keys that the catalog has not been told of yet."""
+    latest: tuple[int, SessionRecord | None] = (0, None)
+    """The version and the record as one value, for readers that hold no lock."""
     _record: SessionRecord | None = None
     _replays: dict[Key, str] = field(default_factory=dict)
     _queue: list[tuple[int, str]] = field(default_factory=list)
@@ -135,6 +137,7 @@ class Control:
                 case foreign:
                     self.foreign.append(foreign)
             self.version = event.originator_version
+        self.latest = self.version, self._record
         return self
 
     def _take_record(self, record: SessionRecord) -> None:

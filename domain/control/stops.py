@@ -1,19 +1,18 @@
 """Decide: what a stop request does. It never changes the lifecycle."""
 
-from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from kcode_session_history.domain.chatend.metadata import SessionKind
+from kcode_session_history.domain.control.decision import Decision
 from kcode_session_history.domain.control.records import (
+    SESSION_ENDED,
     Phase,
-    SessionCommand,
     SessionRecord,
     StopRequest,
     StopScope,
     StopStatus,
 )
-from kcode_session_history.domain.control.state import Control
-from kcode_session_history.domain.times import format_exact_time
+from kcode_session_history.domain.machines import StopMachine, next_state
 
 _INTERACTIVE = {SessionKind.CONVERSATION, SessionKind.TELEGRAM, SessionKind.TELEGRAM_GROUP}
 _TURN_COMMANDS = ("message", "retry")
@@ -31,29 +30,35 @@ def default_scope(record: SessionRecord) -> StopScope:
 
 
 def request(
-    control: Control, now: datetime, stop_id: str, idempotency_id: str, scope: StopScope | None
-) -> tuple[StopRequest, SessionCommand | None]:
-    """Give the new stop, and the command that it cancels, if any."""
+    decision: Decision, stop_id: str, idempotency_id: str, scope: StopScope | str | None
+) -> StopRequest:
+    """Add a stop. A turn stop also cancels the earliest unfinished message."""
+    record = decision.record
     stop = StopRequest(
         id=stop_id,
-        session_id=control.session_id,
-        scope=default_scope(control.record) if scope is None else scope,
-        requested_at=format_exact_time(now),
+        session_id=record.id,
+        scope=default_scope(record) if scope is None else cast(StopScope, scope),
+        requested_at=decision.time,
         idempotency_id=idempotency_id,
-        after_source_ended=control.record.phase is not Phase.ACTIVE,
+        after_source_ended=record.phase is not Phase.ACTIVE,
     )
-    if stop.scope is StopScope.TURN:
-        for command in control.unfinished_commands():
-            if command.kind in _TURN_COMMANDS:
-                return stop.changed(command_id=command.id), command.changed(cancel_requested=True)
-    return stop, None
+    turns = (it for it in decision.unfinished_commands() if it.kind in _TURN_COMMANDS)
+    if stop.scope is not StopScope.TURN or (turn := next(turns, None)) is None:
+        return decision.add("request_stop", stop)
+    stop = decision.add("request_stop", stop.changed(command_id=turn.id))
+    decision.add("cancel_command", turn.changed(cancel_requested=True))
+    return stop
 
 
-def complete(stop: StopRequest, now: datetime, outcome: Any) -> StopRequest:
-    """Record that a stop has been acted on."""
-    return stop.changed(
-        status=StopStatus.COMPLETE, outcome=outcome, completed_at=format_exact_time(now)
-    )
+def complete(decision: Decision, stop_id: str, outcome: Any) -> StopRequest:
+    """Record that a stop has been acted on. A second call keeps the first outcome."""
+    return _finish(decision, "complete", "complete_stop", decision.stored.stops[stop_id], outcome)
+
+
+def settle(decision: Decision) -> None:
+    """Give an outcome to each stop that is still pending when its session completes."""
+    for stop in decision.stored.stops.values():
+        _finish(decision, "end_with_session", "end_stop", stop, SESSION_ENDED)
 
 
 def stops_ingress(stop: StopRequest) -> bool:
@@ -63,3 +68,12 @@ def stops_ingress(stop: StopRequest) -> bool:
         and stop.after_source_ended
         and stop.scope is not StopScope.TURN
     )
+
+
+def _finish(
+    decision: Decision, trigger: str, name: str, stop: StopRequest, outcome: Any
+) -> StopRequest:
+    if (status := next_state(StopMachine, stop.status, trigger)) is None:
+        return stop
+    finished = stop.changed(status=StopStatus(status), outcome=outcome, completed_at=decision.time)
+    return decision.add(name, finished)

@@ -94,8 +94,8 @@ def add_message(
 def pop_messages(draft: Draft, count: int | None) -> list[Any]:
     """Retire the newest messages. Their open calls close, and the calls that they answered open."""
     count = None if count is None else require_count(count, "count")
-    with draft.ledger.lock:
-        transcript = draft.ledger.view(Transcript)
+    with (ledger := draft.result()).lock:
+        transcript = ledger.view(Transcript)
         popped = {box_id: transcript.entries[box_id] for box_id in transcript.box_ids(count)}
         for box_id in popped:
             draft.add(BoxRetired(box_id=box_id))

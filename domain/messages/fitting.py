@@ -15,10 +15,11 @@ from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.tokens import context_limit
 from kcode_session_history.domain.checks import require_count, require_text
-from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.messages.formats.dialects import require_format
 from kcode_session_history.domain.messages.gauges import Gauge, MessageGauge, TextGauge
 from kcode_session_history.domain.messages.packing import has_words, record_of
+from kcode_session_history.domain.messages.pins import Pins
 
 Summarizer: TypeAlias = Callable[[BoxState], str | None]
 """Gives a short text to show in place of a box. With `None` the box is dehydrated instead."""
@@ -28,8 +29,6 @@ Summaries: TypeAlias = Mapping[tuple[BoxId, EventId], str | None]
 
 TARGET_PERCENT = 80
 """How far under the limit a fit goes, so that the next turns need none and stay cached."""
-
-_PIN = "box-pinned"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,32 +52,31 @@ class Fitting:
 
     def __init__(
         self,
-        ledger: Ledger,
         now: str,
         limit: int | None,
         format: str | None,
         image_tokens: int,
     ) -> None:
-        self._ledger, self._now = ledger, now
+        self._now = now
         self._limit = None if limit is None else require_count(limit, "limit")
         self._format = None if format is None else require_format(format)
         self._image_tokens = require_count(image_tokens, "image_tokens")
 
-    def gather_summaries(self, summarize: Summarizer) -> Summaries:
+    def gather_summaries(self, ledger: Ledger, summarize: Summarizer) -> Summaries:
         """Ask for the summaries that `decide` will want. No lock is held meanwhile."""
         if not callable(summarize):
             raise InvalidInputError(f"summarize must be a function, not {type(summarize).__name__}")
         summaries: dict[tuple[BoxId, EventId], str | None] = {}
 
         def ask(box: Box) -> str | None:
-            with self._ledger.lock:
+            with ledger.lock:
                 state = box.snapshot()
             answer = summarize(state)
             text = "" if answer is None else require_text(answer, "a summary")
             key = (box.id, state.canonical.event_id)
             return summaries.setdefault(key, text if text.strip() else None)
 
-        plan = self._plan()
+        plan = self._plan(ledger)
         # A summary costs the user a model call, so none is made for a fit that must fail.
         if plan.choose(None).tokens_after <= plan.limit:
             plan.choose(ask)
@@ -86,7 +84,7 @@ class Fitting:
 
     def decide(self, draft: Draft, summaries: Summaries) -> FitResult:
         """Add the events of a fit. If its result is over the limit, add only a capacity error."""
-        plan = self._plan()
+        plan = self._plan(draft.result())
         known = (lambda box: summaries.get((box.id, box.canonical_event))) if summaries else None
         result = plan.choose(known)
         if result.tokens_after > result.limit:
@@ -103,8 +101,7 @@ class Fitting:
             draft.add(kinds.BoxSummarized(box_id=box_id, text=plan.summaries[box_id]))
         return result
 
-    def _plan(self) -> "_Plan":
-        ledger = self._ledger
+    def _plan(self, ledger: Ledger) -> "_Plan":
         with ledger.lock:
             gauge: Gauge = (
                 TextGauge(ledger, self._now)
@@ -181,37 +178,14 @@ class _Plan:
                     self.summaries.pop(box_id, None)
 
 
-def pin(draft: Draft, box_id: BoxId, pinned: bool) -> EventId:
-    """Add the note that pins or unpins a box. Unlike an update, it leaves the prompt as it is."""
-    if not isinstance(pinned, bool):
-        raise InvalidInputError(f"pinned must be True or False, not {type(pinned).__name__}")
-    if not draft.box(require_count(box_id, "box_id")).active:
-        raise ConflictError(f"cannot pin box {box_id}: it is retired")
-    return draft.add(kinds.Note(label=_PIN, value={"boxId": box_id, "pinned": pinned}))
-
-
-def _pinned(ledger: Ledger) -> set[BoxId]:
-    """Find the boxes whose newest word, in a note or in their metadata, is that they are pinned."""
-    pins: dict[BoxId, object] = {}
-    for event in ledger.events:
-        kind = event.kind
-        if type(kind) is kinds.BoxCreated or type(kind) is kinds.CanonicalUpdated:
-            metadata = kind.content.metadata
-            if isinstance(metadata, dict) and "pinned" in metadata:
-                pins[kind.box_id] = metadata["pinned"]
-        elif type(kind) is kinds.Note and kind.label == _PIN:
-            match kind.value:
-                case {"boxId": int(box_id), "pinned": pinned}:
-                    pins[box_id] = pinned
-    return {box_id for box_id, pinned in pins.items() if pinned is True}
-
-
 def _tiers(
     ledger: Ledger, sizes: dict[BoxId, int], partners: dict[BoxId, BoxId]
 ) -> list[list[BoxId]]:
     """Sort the boxes that may be shortened: older ones, the newest exchange, the last message."""
     boxes = ledger.boxes
-    spared = _pinned(ledger).union(key for key in sizes if boxes[key].owner.kind == "system")
+    spared = ledger.view(Pins).pinned.union(
+        key for key in sizes if boxes[key].owner.kind == "system"
+    )
     spared.update([partners[key] for key in spared if key in partners])
     free = [key for key in sizes if key not in spared and boxes[key].phase != "dehydrated"]
     free.sort(key=sizes.__getitem__, reverse=True)

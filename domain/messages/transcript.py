@@ -11,6 +11,7 @@ from operator import call
 from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain.chatend import events as kinds
+from kcode_session_history.domain.chatend.boxes import BoxContent
 from kcode_session_history.domain.chatend.events import Event
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger, View
@@ -113,28 +114,16 @@ class Transcript(View):
         return entry if box.compact is None else entry.shortened(shown_body(box))
 
     def _message(self, box: Box) -> Entry | None:
-        """Read a box's message. An update that brings only text keeps the first one's shape."""
+        """Read a box's message. Only its first content decides whether a box is a message.
+
+        An update with a record of its own replaces the message. Any other keeps the first shape.
+        """
         first = self.ledger.events[box.id - 1].kind
         assert isinstance(first, kinds.BoxCreated)
-        content = first.content
-        if (record := packing.record_of(content)) is None:
-            return None
-        if box.content is not content and packing.record_of(box.content) not in (None, record):
-            content = box.content
-            record = packing.record_of(content) or record
-        text = hydrated_body(box)
-        if words := _WORDS.get(record):
-            return Words(box.id, words[1], text, words[0])
-        try:
-            format, item = packing.unpack(content.text, record)
-            edited = item
-            if text != content.text:
-                edited = packing.unpack_edited(text, content.text, record)
-        except (ValueError, LookupError, TypeError):
-            return None
-        if edited is None and text != content.text:
-            return Message(box.id, dialects.read(item, format), format, item).shortened(text)
-        return Message(box.id, dialects.read(edited, format), format, edited)
+        message = _read_message(box, first.content)
+        if message and packing.record_of(box.content) != packing.record_of(first.content):
+            return _read_message(box, box.content) or message
+        return message
 
     def _relink(self) -> None:
         """Take the IDs off the items that came with hidden reasoning, and give back the others'."""
@@ -155,11 +144,33 @@ class Transcript(View):
         if kind.tool_instance != TOOL_INSTANCE or (call_id := kind.invocation_id) is None:
             return
         if isinstance(kind, kinds.ToolInvoked):
-            if (box_id := _box_named_in(kind.arguments)) is not None:
+            if (box_id := box_named_in(kind.arguments)) is not None:
                 self._callers[call_id] = box_id
                 self.outcomes.pop((box_id, call_id), None)
-        elif (caller := self._callers.pop(call_id, None)) and _box_named_in(kind.outcome) is None:
+        elif (caller := self._callers.pop(call_id, None)) and box_named_in(kind.outcome) is None:
             self.outcomes[caller, call_id] = _result(call_id, kind.outcome)
+
+
+def _read_message(box: Box, content: BoxContent) -> Entry | None:
+    """Put a box's text into the message that some content describes, if it describes one."""
+    if (record := packing.record_of(content)) is None:
+        return None
+    text = hydrated_body(box)
+    if words := _WORDS.get(record):
+        return Words(box.id, words[1], text, words[0])
+    try:
+        format, item = packing.unpack(content.text, record)
+    except ValueError:
+        return None
+    if text != content.text:
+        try:
+            edited = packing.unpack_edited(text, content.text, record)
+        except (ValueError, LookupError, TypeError):
+            edited = None
+        if edited is None:
+            return Message(box.id, dialects.read(item, format), format, item).shortened(text)
+        item = edited
+    return Message(box.id, dialects.read(item, format), format, item)
 
 
 def _newest(values: Reversible[T], count: int | None) -> Iterable[T]:
@@ -184,7 +195,8 @@ def _copy(value: Any, nested: dict[Any, Callable[[], Any]]) -> Any:
     return copy
 
 
-def _box_named_in(value: object) -> BoxId | None:
+def box_named_in(value: object) -> BoxId | None:
+    """Return the box that a tool event's arguments or outcome point to."""
     box_id = value.get("boxId") if isinstance(value, dict) else None
     return box_id if isinstance(box_id, int) else None
 

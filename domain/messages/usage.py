@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
@@ -95,11 +96,11 @@ def add_receipt(
     sent_at: EventId | None,
 ) -> EventId:
     """Add a receipt with the size that the context had after the event `sent_at`."""
-    ledger = draft.ledger
     if sent_at is None:
-        sent_at = _before_reply(ledger)
-    elif require_count(sent_at, "sent_at") > len(ledger.events):
+        sent_at = _before_reply(draft)
+    elif require_count(sent_at, "sent_at") >= draft.next_id:
         raise NotFoundError(f"event {sent_at} does not exist")
+    ledger = draft.ledger if sent_at <= draft.ledger.length else draft.result()
     later = [event.kind for event in ledger.events[sent_at:]]
     if not all(isinstance(kind, _ADDITIONS) for kind in later):
         ledger, later = ledger.at(sent_at), []
@@ -130,10 +131,10 @@ def _sent(ledger: Ledger, format: str | None, sent_at: EventId) -> dict[str, Any
     return {"sent": {"format": format, "bytes": size, "media": media}}
 
 
-def _before_reply(ledger: Ledger) -> EventId:
+def _before_reply(draft: Draft) -> EventId:
     """Find the event before the model's boxes that end the log, if no receipt follows them."""
-    sent_at = len(ledger.events)
-    for event in reversed(ledger.events):
+    sent_at = draft.next_id - 1
+    for event in chain(reversed(draft.events), reversed(draft.ledger.events)):
         kind = event.kind
         if isinstance(kind, kinds.BoxCreated) and kind.owner.kind == "kennedy":
             sent_at = event.id - 1

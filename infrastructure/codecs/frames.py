@@ -97,7 +97,7 @@ def scan(data: bytes, at: int, base: int, path: str) -> FrameScan:
         if whole and kind == EVENT and length:
             ends.append(base + end)
             if payload[-1] == 0x20:
-                payloads.append(payload[:-1])
+                payloads.append(payload.rstrip())
             else:
                 payloads.append(payload)
                 closed, found.end = len(payloads), base + end

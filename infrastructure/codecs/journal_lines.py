@@ -4,13 +4,15 @@ import codecs
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from kcode_session_history.domain.errors import CorruptionError
+from kcode_session_history.domain.errors import CorruptionError, InvalidInputError
 
 CHECKSUM_LENGTH = 64
 
 
 def encode(record: bytes) -> bytes:
     """Encode a record as a line."""
+    if not record or b"\n" in record or record.endswith(b"\r"):
+        raise InvalidInputError("a control record must be one line, and not empty")
     return b"%b %b\n" % (_checksum(record), record)
 
 

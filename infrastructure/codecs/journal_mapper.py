@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from kcode_session_history.application.ports.mappers import JournalCodec
-from kcode_session_history.domain.checks import describe, require_record_size
+from kcode_session_history.domain.checks import require_record_size, unreadable
 from kcode_session_history.domain.control.checkpoints import SNAPSHOT_KEYS
 from kcode_session_history.domain.control.records import (
     Phase,
@@ -20,7 +20,6 @@ from kcode_session_history.domain.control.records import (
     StopRequest,
 )
 from kcode_session_history.domain.control.state import SNAPSHOT, ControlEvent, ForeignRecord, Key
-from kcode_session_history.domain.errors import CorruptionError
 
 TOPIC = "control"
 
@@ -97,9 +96,7 @@ class JournalMapper(JournalCodec):
             line = _decode(stored_event.state)
         except ValidationError as error:
             if error.errors(include_input=False)[0]["type"] != "union_tag_invalid":
-                raise CorruptionError(
-                    f"control record {version} of {session_id} cannot be read: {describe(error)}"
-                ) from None
+                raise unreadable(f"control record {version} of {session_id}", error) from None
             return ControlEvent(session_id, version, "", "", ForeignRecord(stored_event.state))
         name = line.get("event", line["kind"])
         return ControlEvent(session_id, version, name, line.get("recordedAt", ""), line["value"])

@@ -35,6 +35,8 @@ class _JournalCursor:
     replaced_versions: int = 0
     ends: "array[int]" = field(default_factory=lambda: array("Q", [0]))
     end: int = 0
+    verified: object = None
+    """A version, with the size and the stamp that the file had when it last ended there."""
 
     @property
     def version(self) -> int:
@@ -106,6 +108,22 @@ class FileJournals(TailRecorder, Journals):
         first = self._cursors[session_id].version - len(records) + 1
         return [StoredEvent(session_id, at, TOPIC, it) for at, it in enumerate(records, first)]
 
+    def is_unchanged(self, session_id: str, version: int) -> bool:
+        cursor = self._cursors.get(session_id)
+        with suppress(OSError):
+            status = self._files.disk.status(self._layout.journal(session_id))
+            return (version, status) == (cursor.verified if cursor else (0, None))
+        return False
+
+    def is_at(self, session_id: str, version: int) -> bool:
+        """Tell whether a locked session's journal ends at a version."""
+        if self.is_unchanged(session_id, version):
+            return True
+        cursor = self._cursors.get(session_id)
+        if cursor is None or cursor.version != version:
+            return False
+        return not self.read_after(session_id, version) and self._cursors.get(session_id) is cursor
+
     def raw_journal(self, session_id: str) -> bytes:
         with suppress(MissingFileError), self._files.open(self._layout.journal(session_id)) as fd:
             return self._files.read(fd)
@@ -142,5 +160,7 @@ class FileJournals(TailRecorder, Journals):
             self._intents.settle(session_id)
         cursor.ends[kept + 1 :] = array("Q", found.ends)
         cursor.end = found.end
+        if not data:  # Only a journal at rest is stamped, because that slows its next sync.
+            cursor.verified = cursor.version, (size, disk.stamp(fd))
         self._cursors[session_id] = cursor
         return found.records[max(0, wanted - kept) :]

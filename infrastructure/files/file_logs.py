@@ -3,6 +3,7 @@
 import os
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, repeat
 from typing import Any
@@ -10,10 +11,17 @@ from uuid import UUID
 
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
-from kcode_session_history.application.ports.streams import LogHeader, LogInfo, Logs
+from kcode_session_history.application.ports.streams import (
+    Fence,
+    FencedError,
+    LogHeader,
+    LogInfo,
+    Logs,
+)
 from kcode_session_history.domain.errors import ConflictError, NotFoundError
 from kcode_session_history.infrastructure.codecs import frames
 from kcode_session_history.infrastructure.codecs.log_mapper import TOPIC
+from kcode_session_history.infrastructure.files.file_journals import FileJournals
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 from kcode_session_history.infrastructure.files.scratch import Scratch
@@ -21,6 +29,7 @@ from kcode_session_history.infrastructure.stored_events import (
     LightEvent,
     TailRecorder,
     check_follows,
+    check_payloads,
 )
 
 
@@ -66,7 +75,12 @@ class _LazyEvents(Sequence[StoredEvent]):
 class FileLogs(TailRecorder, Logs):
     """Keeps no file open between calls, and reads only what it has not seen."""
 
-    def __init__(self, files: Files, layout: Layout, on_create: Callable[[str], None]) -> None:
+    checks_fences = True
+
+    def __init__(
+        self, files: Files, layout: Layout, journals: FileJournals, on_create: Callable[[str], None]
+    ) -> None:
+        self._journals = journals
         self._files = files
         self._layout = layout
         self._on_create = on_create
@@ -76,6 +90,7 @@ class FileLogs(TailRecorder, Logs):
 
     def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
         check_follows(events, 0)
+        check_payloads(events)
         files, directory = self._files, self._layout.sessions
         path = self._layout.log(header.session_id)
         # The file appears whole, so its events need no batch marks.
@@ -95,6 +110,7 @@ class FileLogs(TailRecorder, Logs):
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
         if not stored_events:
             return
+        check_payloads(stored_events)
         session_id = str(stored_events[0].originator_id)
         path = self._layout.log(session_id)
         try:
@@ -102,6 +118,8 @@ class FileLogs(TailRecorder, Logs):
                 cursor, size = self._current(session_id, fd)
                 if cursor.sealed:
                     raise ConflictError(f"session {session_id} is sealed")
+                if fence := kwargs.get("fence"):
+                    self._pass(session_id, fence)
                 check_follows(stored_events, cursor.length)
                 batch, ends = frames.encode_batch(stored_events, cursor.end)
                 self._files.append(fd, path, batch, cursor.end, size)
@@ -145,6 +163,24 @@ class FileLogs(TailRecorder, Logs):
         except MissingFileError:
             raise self._missing(session_id) from None
 
+    def is_sealed(self, session_id: str) -> bool:
+        # No event can end like a seal, so the last bytes tell, unless a crash left zeros there.
+        disk, seal = self._files.disk, frames.frame(frames.SEAL, b"")
+        with suppress(MissingFileError), self._files.locked(self._layout.log(session_id)) as fd:
+            end = disk.read(fd, len(seal), max(0, disk.size(fd) - len(seal)))
+            if end != seal and not end.endswith(b"\0"):
+                return False
+        return self.info(session_id).sealed
+
+    def note_activity(self, session_id: str, now: int) -> None:
+        with self._files.open(self._layout.activity(session_id), os.O_RDWR | os.O_CREAT) as fd:
+            self._files.write(fd, now.to_bytes(8, signed=True), 0)
+
+    def last_activity(self, session_id: str) -> int | None:
+        with suppress(MissingFileError), self._files.open(self._layout.activity(session_id)) as fd:
+            return int.from_bytes(self._files.read(fd, 0, 8), signed=True) or None
+        return None
+
     def reopen(self, session_id: str) -> None:
         self._files.unsynced.discard(self._layout.log(session_id))
         if not self._files.read_only:
@@ -154,6 +190,14 @@ class FileLogs(TailRecorder, Logs):
         """Drop what is known about a log."""
         self._cursors.pop(session_id, None)
         self._durable.pop(session_id, None)
+
+    def _pass(self, session_id: str, fence: Fence) -> None:
+        """Check a fence. Its claimant is alive, because on files one dies only with its process."""
+        version = fence.journal_version
+        if version is not None and not self._journals.is_at(session_id, version):
+            raise FencedError(f"the journal of session {session_id} has changed")
+        if fence.claimant:
+            self.note_activity(session_id, fence.now)
 
     def _settle(self, session_id: str, fd: int, end: int) -> None:
         """Sync what others wrote before a handle builds on it: they may have died too soon."""

@@ -30,7 +30,12 @@ from kcode_session_history.infrastructure.files.file_logs import FileLogs
 from kcode_session_history.infrastructure.files.file_objects import FileObjects
 from kcode_session_history.infrastructure.files.file_receipts import FileReceipts
 from kcode_session_history.infrastructure.files.intents import Intents
-from kcode_session_history.infrastructure.files.layout import JOURNAL, Layout, SessionFiles
+from kcode_session_history.infrastructure.files.layout import (
+    ACTIVITY,
+    JOURNAL,
+    Layout,
+    SessionFiles,
+)
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 
 _CLAIMANT = ".claimant"
@@ -87,8 +92,8 @@ class FileStore(Store):
         self.feed = Announcements(files, layout)
         self._intents = Intents(files, layout)
         self._transaction = _NewLogs()
-        self.logs = FileLogs(files, layout, self._note_created)
         self.journals = FileJournals(files, layout, self.feed, self._intents)
+        self.logs = FileLogs(files, layout, self.journals, self._note_created)
         self.objects = FileObjects(files, layout)
         self.receipts = FileReceipts(files, layout)
         self.archive = FileArchive(files, layout)
@@ -179,6 +184,11 @@ class FileStore(Store):
         names = files.names(layout.sessions)
         scratch.sweep(files, layout.sessions, names)
         completed = self.receipts.current()
+        for name in running:
+            if name.endswith(ACTIVITY) and completed.find(
+                Key("session", name.removesuffix(ACTIVITY))
+            ):
+                files.remove(f"{layout.run}/{name}")
         for session_id, found in layout.group(names).items():
             if completed.find(Key("session", session_id)):
                 with self.lock(session_id):
@@ -234,7 +244,13 @@ class FileStore(Store):
     def _delete(self, session_id: str, objects: list[str]) -> None:
         # The log goes last, because it is the lock. Nothing is synced: the receipt alone says that
         # a session is complete, and start-up deletes again whatever a power cut brings back.
-        for path in (*objects, self.layout.journal(session_id), self.layout.log(session_id)):
+        layout = self.layout
+        for path in (
+            *objects,
+            layout.activity(session_id),
+            layout.journal(session_id),
+            layout.log(session_id),
+        ):
             self.files.remove(path)
         self._forget(session_id)
 

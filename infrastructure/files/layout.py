@@ -8,6 +8,7 @@ from kcode_session_history.domain.chatend.identifiers import EventId
 
 LOG = ".session-log"
 JOURNAL = ".session-control"
+ACTIVITY = ".active"
 
 _SESSION_FILE = re.compile(
     r"(?P<id>[A-Za-z0-9_-]+)\.session-(?P<part>log|control)"
@@ -43,6 +44,9 @@ class Layout:
 
     def journal(self, session_id: str) -> str:
         return f"{self.sessions}/{session_id}{JOURNAL}"
+
+    def activity(self, session_id: str) -> str:
+        return f"{self.run}/{session_id}{ACTIVITY}"
 
     def object(self, session_id: str, event_id: EventId) -> str:
         return f"{self.sessions}/{session_id}-{event_id - 1}.pending-object"

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import filterfalse
 from threading import RLock
 from typing import Any
 
@@ -16,7 +17,7 @@ from kcode_session_history.domain.control.records import (
     StopRequest,
 )
 from kcode_session_history.domain.control.state import Key
-from kcode_session_history.domain.times import instant
+from kcode_session_history.domain.times import instant, is_far_ahead
 
 
 def _page(positions: list[Position], after: Position | None, limit: int | None) -> list[Position]:
@@ -75,12 +76,16 @@ class MemoryCatalog:
         with self._lock:
             return list(self._stop_heads.values())
 
-    def first_due(self, now: int) -> SessionRecord | None:
+    def first_due(self, now: int, *skipped: str) -> SessionRecord | None:
         with self._lock:
-            if not self._pending_by_due or self._pending_by_due[0][0] > now:
+            by_age = self._pending_by_age
+            if not by_age or (
+                self._pending_by_due[0][0] > now and not is_far_ahead(by_age[-1][0], now)
+            ):
                 return None
-            oldest = next(name for _, name, due in self._pending_by_age if due <= now)
-            return self._listings[oldest].record
+            due = (name for time, name, at in by_age if at <= now or is_far_ahead(time, now))
+            oldest = next(filterfalse(set(skipped).__contains__, due), None)
+            return None if oldest is None else self._listings[oldest].record
 
     def page(
         self, phase: Phase | None, after: Position | None, limit: int | None
@@ -129,7 +134,7 @@ class MemoryReceipts:
         self._positions: list[Position] = []
 
     def append(self, receipt: CompletionReceipt) -> CompletionReceipt:
-        keys = keys_of(receipt)
+        keys = keys_of(receipt, commands=False)
         with self._lock:
             if listed := self._by_key.get(keys[0]):
                 return listed
@@ -139,7 +144,11 @@ class MemoryReceipts:
         return receipt
 
     def find(self, key: Key) -> CompletionReceipt | None:
-        return self._by_key.get(key)
+        if key.kind != "command":
+            return self._by_key.get(key)
+        # An index of every command would be large, and nearly all lookups are for recent ones.
+        likely = (it for it in reversed(self._receipts) if key.value in (it.command_ids or ""))
+        return next((it for it in likely if key in keys_of(it)), None)
 
     def all(self) -> list[CompletionReceipt]:
         return self._receipts.copy()

@@ -9,9 +9,20 @@ from uuid import UUID
 
 from eventsourcing.persistence import IntegrityError, StoredEvent
 
-from kcode_session_history.application.ports.streams import Journals, LogHeader, LogInfo, Logs
+from kcode_session_history.application.ports.streams import (
+    Fence,
+    FencedError,
+    Journals,
+    LogHeader,
+    LogInfo,
+    Logs,
+)
 from kcode_session_history.domain.errors import ConflictError, NotFoundError
-from kcode_session_history.infrastructure.stored_events import TailRecorder, check_follows
+from kcode_session_history.infrastructure.stored_events import (
+    TailRecorder,
+    check_follows,
+    check_payloads,
+)
 
 
 class _ListRecorder(TailRecorder):
@@ -25,8 +36,7 @@ class _ListRecorder(TailRecorder):
         if stored_events:
             session_id = str(stored_events[0].originator_id)
             with self._streams_lock:
-                known = self._streams.get(session_id)
-                check_follows(stored_events, known[-1].originator_version if known else 0)
+                check_follows(stored_events, self.version(session_id))
                 self._streams.setdefault(session_id, []).extend(stored_events)
 
     def read_after(self, originator_id: UUID | str, version: int) -> Sequence[StoredEvent]:
@@ -34,6 +44,10 @@ class _ListRecorder(TailRecorder):
             known = self._streams.get(str(originator_id), [])
             start = bisect_right(known, version, key=lambda event: event.originator_version)
             return known[start:]
+
+    def version(self, session_id: str) -> int:
+        known = self._streams.get(session_id)
+        return known[-1].originator_version if known else 0
 
     def session_ids(self) -> set[str]:
         return set(self._streams)
@@ -50,6 +64,9 @@ class MemoryJournals(_ListRecorder, Journals):
             self.insert_events(events)
             self._streams[str(events[0].originator_id)] = list(events)
 
+    def is_unchanged(self, session_id: str, version: int) -> bool:
+        return self.version(session_id) == version
+
     def raw_journal(self, session_id: str) -> bytes:
         return b"\n".join(event.state for event in self.select_events(session_id))
 
@@ -57,27 +74,43 @@ class MemoryJournals(_ListRecorder, Journals):
 class MemoryLogs(_ListRecorder, Logs):
     """The session logs."""
 
-    def __init__(self, lock: Callable[[str], AbstractContextManager[object]]) -> None:
+    checks_fences = True
+
+    def __init__(
+        self,
+        lock: Callable[[str], AbstractContextManager[object]],
+        holds: Callable[[str, Fence], bool],
+    ) -> None:
         super().__init__()
         self._lock = lock
+        self._holds = holds
+        self._activity: dict[str, int] = {}
         self._infos: dict[str, LogInfo] = {}
 
     def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
         with self._lock(header.session_id):
             if header.session_id in self._infos:
                 raise ConflictError(f"session {header.session_id} already exists")
+            check_follows(events, 0)
+            check_payloads(events)
             self._infos[header.session_id] = LogInfo(header, 0, False, 0)
             self.insert_events(events)
 
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
         if not stored_events:
             return
+        check_payloads(stored_events)
         session_id = str(stored_events[0].originator_id)
         with self._lock(session_id):
             info = self.info(session_id)
             if info.sealed:
                 raise ConflictError(f"session {session_id} is sealed")
+            fence = kwargs.get("fence", Fence())
+            if not self._holds(session_id, fence):
+                raise FencedError(f"the claims on session {session_id} have changed")
             super().insert_events(stored_events)
+            if fence.claimant:
+                self.note_activity(session_id, fence.now)
             size = info.size + sum(len(event.state) for event in stored_events)
             length = info.length + len(stored_events)
             self._infos[session_id] = LogInfo(info.header, length, False, size)
@@ -95,9 +128,16 @@ class MemoryLogs(_ListRecorder, Logs):
                 raise IntegrityError(f"the log of {session_id} has {info.length} events")
             self._infos[session_id] = info._replace(sealed=True)
 
+    def note_activity(self, session_id: str, now: int) -> None:
+        self._activity[session_id] = now
+
+    def last_activity(self, session_id: str) -> int | None:
+        return self._activity.get(session_id)
+
     def session_ids(self) -> set[str]:
         return set(self._infos)
 
     def delete(self, session_id: str) -> None:
         self._infos.pop(session_id, None)
+        self._activity.pop(session_id, None)
         super().delete(session_id)

@@ -8,6 +8,7 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from kcode_session_history.application.ports.store import Store
+from kcode_session_history.application.ports.streams import Fence
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import CompletionReceipt
@@ -25,7 +26,7 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self.read_only = False
-        self.logs = MemoryLogs(self.lock)
+        self.logs = MemoryLogs(self.lock, self._fence_holds)
         self.journals = MemoryJournals()
         self.objects = MemoryObjects()
         self.receipts = MemoryReceipts()
@@ -39,7 +40,7 @@ class MemoryStore(Store):
     def connect(self, *, read_only: bool = False) -> "MemoryStore":
         """Open the same data again, as another process would."""
         other = copy(self)
-        other.read_only, other._name = read_only, uuid4().hex
+        vars(other).update(read_only=read_only, _name=uuid4().hex)
         return other
 
     def lock(self, session_id: str) -> AbstractContextManager[object]:
@@ -71,3 +72,7 @@ class MemoryStore(Store):
 
     def close(self) -> None:
         self._alive.discard(self._name)
+
+    def _fence_holds(self, session_id: str, fence: Fence) -> bool:
+        is_current = fence.journal_version in (None, self.journals.version(session_id))
+        return is_current and (fence.claimant is None or fence.claimant in self._alive)

@@ -22,10 +22,9 @@ Row = tuple[Any, ...]
 
 @dataclass(slots=True)
 class Transaction:
-    """One thread's open transaction, and what is to be called when it ends."""
+    """One thread's open transaction, and what is to be called if it fails."""
 
     connection: Connection
-    on_commit: list[Callable[[], object]] = field(default_factory=list)
     on_rollback: list[Callable[[], object]] = field(default_factory=list)
     locks: set[int] = field(default_factory=set)
     thread_locks: ExitStack = field(default_factory=ExitStack)
@@ -116,8 +115,6 @@ class Database(PostgresDatastore):
                     raise
                 finally:
                     self._thread.transaction = None
-                for callback in transaction.on_commit:
-                    callback()
 
     def hold(self, lock: int) -> None:
         """Add a lock to this thread's transaction, if it has one.

@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from kcode_session_history.application.ports.catalog import Listing, Position
-from kcode_session_history.domain.checks import describe, require_record_size
+from kcode_session_history.domain.checks import require_record_size, unreadable
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.records import (
     CompletionReceipt,
@@ -19,9 +19,8 @@ from kcode_session_history.domain.control.records import (
 )
 from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.errors import CorruptionError
-from kcode_session_history.domain.times import instant
+from kcode_session_history.domain.times import MAX_CLOCK_SKEW, instant
 from kcode_session_history.infrastructure.postgres.database import Database
-from kcode_session_history.infrastructure.postgres.presence import Claims
 
 R = TypeVar("R", bound=Record)
 
@@ -43,12 +42,19 @@ _DROP = """
     WITH keys AS (DELETE FROM {schema}.catalog_keys WHERE session_id = $1)
     DELETE FROM {schema}.catalog WHERE session_id = $1
 """
-# The subquery spares an idle poll the walk through sessions that are waiting to be retried.
+# The subquery spares an idle poll the walk through sessions that are waiting to be retried. The
+# second half finds those whose wait began while a clock was far ahead ($2).
 _FIRST_DUE = """
-    SELECT record FROM {schema}.catalog
-    WHERE due <= $1
-        AND (SELECT due FROM {schema}.catalog WHERE due IS NOT NULL ORDER BY due LIMIT 1) <= $1
-    ORDER BY -age, session_id LIMIT 1
+    (
+        SELECT record FROM {schema}.catalog
+        WHERE due <= $1 AND session_id <> ALL ($3::text[])
+            AND (SELECT due FROM {schema}.catalog WHERE due IS NOT NULL ORDER BY due LIMIT 1) <= $1
+        ORDER BY -age, session_id LIMIT 1
+    ) UNION ALL (
+        SELECT record FROM {schema}.catalog
+        WHERE due IS NOT NULL AND -age > $2 AND session_id <> ALL ($3::text[])
+        ORDER BY -age, session_id LIMIT 1
+    ) LIMIT 1
 """
 # A page of each phase, merged. Given an index over all phases, the planner can take it for one.
 _PAGE = """
@@ -88,9 +94,8 @@ _PAGE_OF_RECEIPTS = """
 class PostgresCatalog:
     """The catalog. It is written in the journal's transaction, so it is never out of date."""
 
-    def __init__(self, database: Database, claims: Claims) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._claims = claims
 
     def outdated(self) -> Collection[str]:
         return ()
@@ -108,12 +113,9 @@ class PostgresCatalog:
             *(it and _encode(it) for it in (record, listing.command_head, listing.stop_head)),
             [_hashed(key) for key in new_keys],
         )
-        self._claims.follow(listing)
 
     def drop(self, session_id: str) -> None:
-        with self._database.atomic() as transaction:
-            self._database.run(_DROP, session_id)
-            transaction.on_commit.append(lambda: self._claims.forget(session_id))
+        self._database.run(_DROP, session_id)
 
     def get(self, session_id: str) -> Listing | None:
         """Give what was last put."""
@@ -156,8 +158,9 @@ class PostgresCatalog:
         query = "SELECT stop_head FROM {schema}.catalog WHERE stop_head IS NOT NULL"
         return _select(self._database, StopRequest, query)
 
-    def first_due(self, now: int) -> SessionRecord | None:
-        return next(iter(_select(self._database, SessionRecord, _FIRST_DUE, now)), None)
+    def first_due(self, now: int, *skipped: str) -> SessionRecord | None:
+        values = now, now + MAX_CLOCK_SKEW, list(skipped)
+        return next(iter(_select(self._database, SessionRecord, _FIRST_DUE, *values)), None)
 
     def page(
         self, phase: Phase | None, after: Position | None, limit: int | None
@@ -240,7 +243,7 @@ def _decode(kind: type[R], stored: bytes) -> R:
     try:
         return kind.model_validate_json(stored)
     except ValidationError as error:
-        raise CorruptionError(f"a stored {kind.__name__} is bad: {describe(error)}") from None
+        raise unreadable(f"a stored {kind.__name__}", error) from None
 
 
 def _select(database: Database, kind: type[R], query: str, *parameters: object) -> list[R]:

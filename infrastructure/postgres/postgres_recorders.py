@@ -1,20 +1,27 @@
 """Logs and journals on `eventsourcing`'s PostgreSQL recorder, which does their reading."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from eventsourcing.persistence import IntegrityError, StoredEvent
 from eventsourcing.postgres import PostgresAggregateRecorder
 from psycopg.sql import SQL, Identifier
 
-from kcode_session_history.application.ports.streams import Journals, LogHeader, LogInfo, Logs
+from kcode_session_history.application.ports.streams import (
+    Fence,
+    FencedError,
+    Journals,
+    LogHeader,
+    LogInfo,
+    Logs,
+)
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
 from kcode_session_history.infrastructure.postgres.database import Database
-from kcode_session_history.infrastructure.postgres.presence import Claims
+from kcode_session_history.infrastructure.postgres.presence import Presence
 from kcode_session_history.infrastructure.postgres.schema import stored_text
-from kcode_session_history.infrastructure.stored_events import check_follows
+from kcode_session_history.infrastructure.stored_events import check_follows, check_payloads
 
 # The stock reader passes on no other column, so a wrong checksum shows as a missing topic.
 _SELECT = SQL("""
@@ -23,28 +30,34 @@ _SELECT = SQL("""
     FROM {} WHERE originator_id = %s
 """)
 
-# Waits for the session's lock ($3), and only then checks our claim ($4), the position and the seal.
+# Waits for the session's lock ($3), and only then checks the position and the fence: that the
+# claimant lives ($4), and the journal's version ($5). That version is kept in the log's own row,
+# because of all that this statement reads, only the row that it updates is read again after a wait.
 _MAY_WRITE = """
     session_id = $1 AND length = $2::bigint AND (SELECT CASE
         WHEN pg_advisory_xact_lock($3::bigint) IS NULL THEN false
         ELSE pg_try_advisory_xact_lock_shared($4::bigint) IS NOT true END)
+    AND (journal_version > $5::bigint) IS NOT true
 """
-_SEAL = f"UPDATE {{schema}}.logs SET sealed = true WHERE {_MAY_WRITE}"
+_ACTIVITY = "last_activity = coalesce($6::bigint, last_activity)"
+_SEAL = f"UPDATE {{schema}}.logs SET sealed = true, {_ACTIVITY} WHERE {_MAY_WRITE}"
 _APPEND_ONE = f"""
     WITH log AS (
-        UPDATE {{schema}}.logs SET length = length + 1, size = size + octet_length($6::bytea)
+        UPDATE {{schema}}.logs
+        SET length = length + 1, size = size + octet_length($8::bytea), {_ACTIVITY}
         WHERE NOT sealed AND {_MAY_WRITE} RETURNING length
     )
-    INSERT INTO {{schema}}.log_events SELECT $1, length, $5, $6, $7 FROM log
+    INSERT INTO {{schema}}.log_events SELECT $1, length, $7, $8, $9 FROM log
 """
 _APPEND_MANY = f"""
     WITH log AS (
-        UPDATE {{schema}}.logs SET length = length + cardinality($6::bytea[]), size = size + $8
+        UPDATE {{schema}}.logs
+        SET length = length + cardinality($8::bytea[]), size = size + $10, {_ACTIVITY}
         WHERE NOT sealed AND {_MAY_WRITE} RETURNING length
     )
     INSERT INTO {{schema}}.log_events
     SELECT $1, $2 + n, topic, state, checksum FROM log,
-        unnest($5::text[], $6, $7::bytea[]) WITH ORDINALITY AS batch(topic, state, checksum, n)
+        unnest($7::text[], $8, $9::bytea[]) WITH ORDINALITY AS batch(topic, state, checksum, n)
 """
 _INFO = """
     SELECT created_at, length, sealed, size,
@@ -52,6 +65,10 @@ _INFO = """
     FROM {schema}.logs WHERE session_id = $1
 """
 _APPEND_RECORDS = """
+    WITH log AS (
+        UPDATE {schema}.logs SET journal_version = $2::bigint + cardinality($4::bytea[])
+        WHERE session_id = $1 AND journal_version <= $2::bigint
+    )
     INSERT INTO {schema}.control_events
     SELECT $1, $2::bigint + n, topic, state, checksum
     FROM unnest($3::text[], $4::bytea[], $5::bytea[])
@@ -111,6 +128,12 @@ class PostgresJournals(_CheckedRecorder, Journals):
         if not self.datastore.run(_APPEND_RECORDS, session_id, version, *_columns(stored_events)):
             raise IntegrityError(f"the journal of {session_id} is not at version {version}")
 
+    def is_unchanged(self, session_id: str, version: int) -> bool:
+        query = (
+            "SELECT max(originator_version) FROM {schema}.control_events WHERE originator_id = $1"
+        )
+        return bool(self.datastore.value(query, session_id) == version)
+
     def replace(self, events: Sequence[StoredEvent]) -> None:
         with self.datastore.atomic():
             self.insert_events(events)
@@ -124,10 +147,11 @@ class PostgresJournals(_CheckedRecorder, Journals):
 class PostgresLogs(_CheckedRecorder, Logs):
     """The session logs. An append is one statement, so outside a transaction it commits itself."""
 
-    def __init__(self, database: Database, claims: Claims, unfence: Callable[[str], None]) -> None:
+    checks_fences = True
+
+    def __init__(self, database: Database, presence: Presence) -> None:
         super().__init__(database, "log_events")
-        self._claims = claims
-        self._unfence = unfence
+        self._presence = presence
 
     def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
         check_follows(events, 0)
@@ -144,14 +168,17 @@ class PostgresLogs(_CheckedRecorder, Logs):
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
         if not stored_events:
             return
-        session_id, length = _start_of(stored_events)
+        check_payloads(stored_events)
+        (session_id, length), fence = _start_of(stored_events), kwargs.get("fence", Fence())
         if len(stored_events) == 1:
             # Arrays would add a third to the time of the commonest write.
             topic, state = stored_events[0].topic, stored_events[0].state
-            self._write(_APPEND_ONE, session_id, length, topic, state, sha256(state).digest())
+            self._write(
+                _APPEND_ONE, session_id, length, fence, topic, state, sha256(state).digest()
+            )
         else:
             size = sum(len(event.state) for event in stored_events)
-            self._write(_APPEND_MANY, session_id, length, *_columns(stored_events), size)
+            self._write(_APPEND_MANY, session_id, length, fence, *_columns(stored_events), size)
 
     def select_events(
         self,
@@ -190,26 +217,31 @@ class PostgresLogs(_CheckedRecorder, Logs):
         raise NotFoundError(f"session {session_id} has no log")
 
     def seal(self, session_id: str, length: int) -> None:
-        self._write(_SEAL, session_id, length)
+        self._write(_SEAL, session_id, length, Fence())
 
-    def reopen(self, session_id: str) -> None:
-        self._unfence(session_id)
+    def note_activity(self, session_id: str, now: int) -> None:
+        statement = "UPDATE {schema}.logs SET last_activity = $2 WHERE session_id = $1"
+        self.datastore.run(statement, session_id, now)
 
-    def unfence(self, session_id: str) -> None:
-        self._unfence(session_id)
+    def last_activity(self, session_id: str) -> int | None:
+        # By way of JSON, because a store that is only read may not have the column yet.
+        query = "SELECT to_jsonb(logs) -> 'last_activity' FROM {schema}.logs WHERE session_id = $1"
+        return cast(int | None, self.datastore.value(query, session_id))
 
-    def _write(self, statement: str, session_id: str, length: int, *values: object) -> None:
-        lock, claim = self.datastore.lock_key("session", session_id), self._claims.on(session_id)
+    def _write(
+        self, statement: str, session_id: str, length: int, fence: Fence, *values: object
+    ) -> None:
+        lock, claimant = self.datastore.lock_key("session", session_id), fence.claimant
+        alive, now = (self._presence.lock_of(claimant), fence.now) if claimant else (None, None)
         self.datastore.hold(lock)
-        if self.datastore.run(statement, session_id, length, lock, claim and claim.lock, *values):
+        conditions = session_id, length, lock, alive, fence.journal_version
+        if self.datastore.run(statement, *conditions, now, *values):
             return
         info = self.info(session_id)
-        if claim and not self._claims.is_alive(claim.lock):
-            raise ConflictError(
-                f"cannot write to session {session_id}: the claim was lost; claim it again first"
-            )
         if info.sealed and statement is not _SEAL:
             raise ConflictError(f"session {session_id} is sealed")
+        if info.length == length:
+            raise FencedError(f"cannot write to session {session_id}: the claim was lost")
         raise IntegrityError(f"the log of {session_id} has {info.length} events")
 
 

@@ -24,7 +24,7 @@ from kcode_session_history.infrastructure.postgres.postgres_recorders import (
     PostgresJournals,
     PostgresLogs,
 )
-from kcode_session_history.infrastructure.postgres.presence import Claims
+from kcode_session_history.infrastructure.postgres.presence import Presence
 
 _DELETE_SESSION = """
     WITH objects AS (DELETE FROM {schema}.objects WHERE session_id = $1 RETURNING blob),
@@ -50,13 +50,13 @@ class PostgresStore(Store):
         """Open a store. Unless it is read-only, make its tables if they are missing."""
         self.read_only = read_only
         self.database = database = Database(Location.parse(url), read_only=read_only)
-        self._claims = Claims(database)
-        self.logs = PostgresLogs(database, self._claims, self._unfence)
+        self._presence = Presence(database)
+        self.logs = PostgresLogs(database, self._presence)
         self.journals = PostgresJournals(database)
         self.objects = PostgresObjects(database)
         self.receipts = PostgresReceipts(database)
         self.archive = PostgresArchive(database)
-        self.catalog = PostgresCatalog(database, self._claims)
+        self.catalog = PostgresCatalog(database)
         try:
             schema.prepare(database, create=not read_only)
         except BaseException:
@@ -77,10 +77,10 @@ class PostgresStore(Store):
         return self.database.atomic(self.database.lock_key("named", name))
 
     def claimant(self) -> str:
-        return self._claims.claimant()
+        return self._presence.claimant()
 
     def holder(self, claimant: str) -> Holder:
-        return self._claims.holder(claimant)
+        return self._presence.holder(claimant)
 
     def commit(self, receipt: CompletionReceipt, objects: Collection[EventId]) -> CompletionReceipt:
         with self.transaction():
@@ -100,11 +100,4 @@ class PostgresStore(Store):
 
     def close(self) -> None:
         self.database.close()
-        self._claims.close()
-
-    def _unfence(self, session_id: str) -> None:
-        if self._claims.on(session_id):
-            with self.lock(session_id):
-                claim, listing = self._claims.on(session_id), self.catalog.get(session_id)
-                if claim and (listing is None or claim.is_done(listing)):
-                    self._claims.forget(session_id)
+        self._presence.close()

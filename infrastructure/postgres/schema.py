@@ -7,7 +7,7 @@ from kcode_session_history.domain.errors import (
 )
 from kcode_session_history.infrastructure.postgres.database import Database
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _TABLES = """
     CREATE TABLE {schema}.session_history_format (version integer NOT NULL);
@@ -87,6 +87,14 @@ _TABLES = """
     CREATE TABLE {schema}.receipt_keys (key bytea PRIMARY KEY, number bigint NOT NULL);
 """
 
+# What takes a store from each format to the next. A new store is made in format 1 and migrated.
+_MIGRATIONS = {
+    1: """
+        ALTER TABLE {schema}.logs
+            ADD journal_version bigint NOT NULL DEFAULT 0, ADD last_activity bigint;
+    """,
+}
+_VERSION = "SELECT version FROM {schema}.session_history_format"
 _HAS_SCHEMA = "SELECT true FROM pg_namespace WHERE nspname = $1"
 # A query, because `to_regclass` can answer from a cache that is older than our lock.
 _HAS_STORE = """
@@ -103,13 +111,16 @@ def stored_text(stored: bytes, what: str) -> str:
 
 
 def prepare(database: Database, *, create: bool) -> None:
-    """Check the store's format, after making its tables if they are missing."""
+    """Check the store's format. A writer makes missing tables, and migrates older ones."""
     if not database.value(_HAS_STORE, database.schema):
         if not create:
             raise NotFoundError(f"there is no session history in the schema {database.schema}")
         _create(database)
-    version = database.value("SELECT version FROM {schema}.session_history_format")
-    if version != FORMAT_VERSION:
+    version = database.value(_VERSION)
+    if version in _MIGRATIONS:
+        if create:
+            _migrate(database)
+    elif version != FORMAT_VERSION:
         raise UnsupportedFormatError(
             f"the schema {database.schema} has the format {version}, not {FORMAT_VERSION}"
         )
@@ -123,4 +134,13 @@ def _create(database: Database) -> None:
         if not database.value(_HAS_SCHEMA, database.schema):
             database.script("CREATE SCHEMA {schema}")
         database.script(_TABLES)
-        database.run("INSERT INTO {schema}.session_history_format VALUES ($1)", FORMAT_VERSION)
+        database.run("INSERT INTO {schema}.session_history_format VALUES (1)")
+        _migrate(database)
+
+
+def _migrate(database: Database) -> None:
+    with database.atomic(database.lock_key("named", "schema")):
+        # Read under the lock, because another worker may have been first.
+        while (version := database.value(_VERSION)) in _MIGRATIONS:
+            database.script(_MIGRATIONS[version])
+            database.run("UPDATE {schema}.session_history_format SET version = $1", version + 1)

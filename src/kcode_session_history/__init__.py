@@ -14,7 +14,7 @@ else:
             api = import_module("kcode_session_history._api")
             if hasattr(api, name):
                 return globals().setdefault(name, getattr(api, name))
-        elif name in ("chatend", "integration"):
+        elif name in ("chatend", "integration", "machines"):
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

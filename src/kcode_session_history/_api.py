@@ -1,11 +1,13 @@
 """The names of the package's top level. They load when the first of them is used."""
 
+from kcode_session_history.application.batch import Batch
 from kcode_session_history.application.object_data import ObjectStream, StoredObject
 from kcode_session_history.application.ports.blobs import Archive
-from kcode_session_history.application.services.command_queue import CommandClaim
+from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.application.services.queries import SessionView
 from kcode_session_history.application.services.summaries import Health, SessionSummary
 from kcode_session_history.application.session import Session
+from kcode_session_history.application.unit_of_work import CommandClaim
 from kcode_session_history.application.worker import (
     IngressError,
     IngressHandler,
@@ -13,8 +15,10 @@ from kcode_session_history.application.worker import (
     IngressResult,
     IngressWorker,
 )
+from kcode_session_history.domain.control.policy import Guard, RetryPolicy
 from kcode_session_history.domain.control.records import (
     CommandStatus,
+    Commit,
     CompletionReceipt,
     Created,
     IngressFailure,
@@ -25,7 +29,6 @@ from kcode_session_history.domain.control.records import (
     StopScope,
     StopStatus,
 )
-from kcode_session_history.domain.control.retry import RetryPolicy
 from kcode_session_history.domain.errors import (
     CapacityExceededError,
     ConflictError,
@@ -41,13 +44,16 @@ from kcode_session_history.wiring import SessionHistory, Settings
 
 __all__ = [
     "Archive",
+    "Batch",
     "CapacityExceededError",
     "CommandClaim",
     "CommandStatus",
+    "Commit",
     "CompletionReceipt",
     "ConflictError",
     "CorruptionError",
     "Created",
+    "Guard",
     "Health",
     "IngressError",
     "IngressFailure",
@@ -56,6 +62,7 @@ __all__ = [
     "IngressResult",
     "IngressWorker",
     "InvalidInputError",
+    "LogHeader",
     "NotFoundError",
     "ObjectStream",
     "Phase",

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
+from statemachine import StateMachine
 
 from kcode_session_history.application.services.summaries import SessionSummary
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.boxes import BoxOwner
 from kcode_session_history.domain.control.records import Phase
-from kcode_session_history.domain.machines import Machine
 
 GIST_LENGTH = 120
 SUMMARY_KEYS = frozenset({"firstUserMessage", "boxCount", "eventCount"})
@@ -84,7 +84,7 @@ class Edge(NamedTuple):
     trigger: str
 
 
-def edges(machine: type[Machine]) -> list[Edge]:
+def edges(machine: type[StateMachine]) -> list[Edge]:
     """List a machine's transitions."""
     return [
         Edge(state.value, transition.target.value, str(event.id))

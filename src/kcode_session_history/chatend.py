@@ -22,6 +22,7 @@ from kcode_session_history.domain.chatend.cost import (
     ProviderTokenUsage,
     Unavailable,
 )
+from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.events import (
     BoxCreated,
     BoxDehydrated,
@@ -92,6 +93,7 @@ __all__ = [
     "CapacityError",
     "Chatend",
     "ContextProjection",
+    "CustomEvent",
     "Dehydrated",
     "DurationSeconds",
     "Event",

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.gate import WriteGate
 from kcode_session_history.application.ports.streams import LogHeader
+from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.session import Session
+from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.cost import (
     Pricing,
@@ -142,5 +145,7 @@ def _checked(path: str | os.PathLike[str], given: SessionMetadata) -> SessionMet
 
 def _open(backend: Backend, metadata: SessionMetadata) -> Session:
     backend.store.logs.reopen(metadata.session_id)
-    logs = LogCache(backend, capacity=0)
+    controls = ControlRepository(backend)
+    gate = WriteGate(backend, controls, WorkFactory(backend, controls))
+    logs = LogCache(backend, controls, gate, capacity=0)
     return Session(logs.take(metadata), logs.give_back)

@@ -8,18 +8,28 @@ from eventsourcing.persistence import IntegrityError, StoredEvent
 from kcode_session_history.application.ports.blobs import Archive, ObjectInfo, Objects, StagedObject
 from kcode_session_history.application.ports.catalog import Catalog, Listing, Position, Receipts
 from kcode_session_history.application.ports.store import Store
-from kcode_session_history.application.ports.streams import Journals, LogHeader, LogInfo, Logs
+from kcode_session_history.application.ports.streams import (
+    Fence,
+    FencedError,
+    Journals,
+    LogHeader,
+    LogInfo,
+    Logs,
+)
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.state import Control, Key
-from kcode_session_history.domain.times import instant
+from kcode_session_history.domain.times import MAX_CLOCK_SKEW, instant
 from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 from kcode_session_history.wiring import open_store
 
 __all__ = [
+    "MAX_CLOCK_SKEW",
     "Archive",
     "Catalog",
     "Control",
+    "Fence",
+    "FencedError",
     "Holder",
     "IntegrityError",
     "Journals",

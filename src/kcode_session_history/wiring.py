@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Self, TypedDict, Unpack
 from uuid import UUID, uuid4
 
@@ -12,7 +13,7 @@ from kcode_session_history.application.ports.blobs import Archive
 from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.chatend.cost import Pricing, ProviderCostEstimator
 from kcode_session_history.domain.checks import require_count
-from kcode_session_history.domain.control.retry import RetryPolicy
+from kcode_session_history.domain.control.policy import Guard, RetryPolicy, Rules
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.times import Clock
 from kcode_session_history.infrastructure.codecs import CODECS
@@ -34,6 +35,13 @@ class Settings(TypedDict, total=False):
     ids: Callable[[], UUID | str] | None
     """Gives the UUID of each new session, command and stop. By default they are random."""
     retry_policy: RetryPolicy | None
+    """How many attempts a command or an ingress gets, and how long a retry waits."""
+    ingress_lanes: int
+    """How many sessions may be in ingress at once. By default it is one."""
+    claim_timeout: timedelta | None
+    """How long the holder of a claim may write nothing before it counts as dead."""
+    guards: Mapping[str, Guard] | None
+    """For a lifecycle trigger, a function of the session's record that can refuse it."""
     archive: Archive | None
     """Where completed sessions go. By default it is the store's own."""
     default_provider_model: str | None
@@ -51,8 +59,15 @@ def make_backend(store: Store, settings: Settings) -> Backend:
     for name in ("clock", "ids"):
         if settings.get(name) is not None and not callable(settings.get(name)):
             raise InvalidInputError(f"{name} must be a function")
-    if not isinstance(settings.get("retry_policy"), RetryPolicy | None):
-        raise InvalidInputError("retry_policy must be a RetryPolicy")
+    policy, guards = settings.get("retry_policy"), settings.get("guards")
+    rules = Rules(
+        RetryPolicy() if policy is None else policy,
+        settings.get("ingress_lanes", 1),
+        settings.get("claim_timeout"),
+        {} if guards is None else guards,
+    )
+    if rules.claim_timeout and not store.logs.checks_fences:
+        raise InvalidInputError("claim_timeout needs a store whose logs set checks_fences")
     archive = settings.get("archive")
     if archive is not None and not (hasattr(archive, "put") and hasattr(archive, "read")):
         raise InvalidInputError("archive must have the methods put and read")
@@ -61,7 +76,7 @@ def make_backend(store: Store, settings: Settings) -> Backend:
         CODECS,
         clock=settings.get("clock"),
         ids=settings.get("ids") or uuid4,
-        retry_policy=settings.get("retry_policy") or RetryPolicy(),
+        rules=rules,
         pricing=Pricing(settings.get("default_provider_model"), settings.get("estimator")),
         archive=store.archive if archive is None else archive,
     )

@@ -156,6 +156,8 @@ async def test_processing_completes_a_command_or_gives_it_back(held_history, dis
 
     await cancel_while_held(disk, process(dict))
     assert (await history.get_command(command.id)).status == "pending"
+    await history.complete_command((await history.claim_command(command.id)).id)
+    command = (await history.enqueue_command(session.id, idempotency_id="2", kind="message")).value
     with pytest.raises(ZeroDivisionError):
         await process(lambda: 1 / 0)
     assert (await history.get_command(command.id)).status == "pending"

@@ -6,12 +6,12 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 from pydantic import TypeAdapter, ValidationError
-from statemachine import State
+from statemachine import State, StateMachine
 
 from kcode_session_history import CorruptionError, InvalidInputError
 from kcode_session_history.chatend import BoxContent
 from kcode_session_history.domain import checks, times
-from kcode_session_history.domain.machines import Machine, advance
+from kcode_session_history.domain.machines import advance
 from kcode_session_history.domain.values import JsonObject
 from tests.chatend.support import HALF_AN_EMOJI, raises
 
@@ -147,8 +147,7 @@ def test_times_are_compared_as_instants():
         assert times.instant(unknown) < times.instant("0001-01-01T00:00:00Z")
 
 
-class Door(Machine):
-    facts = ("unlocked",)
+class Door(StateMachine):
     shut = State(initial=True)
     open = State(final=True)
     push = shut.to(open, cond="unlocked")

@@ -163,9 +163,12 @@ def test_a_poller_misses_nothing_when_the_feed_begins_again(tmp_path, monkeypatc
 def test_an_append_is_one_write_and_one_sync_and_reads_nothing():
     disk, calls = SimulatedDisk(), []
     session = disk.open_history().create_session(effective_context_tokens=1000)
+    session.allocate_pending_node()
+    session.allocate_pending_node()
     with disk.watching(calls.append):
         session.allocate_pending_node()
-    assert [it.name for it in calls] == ["open", "lock", "size", "write", "sync", "unlock", "close"]
+    expected = ["open", "lock", "size", "status", "write", "sync", "unlock", "close"]
+    assert [it.name for it in calls] == expected
 
 
 def test_opening_and_listing_a_store_that_was_closed_syncs_nothing():

@@ -114,7 +114,7 @@ def test_so_does_any_content_under_a_right_checksum(event, record, header):
     for parse, content in (
         (parse_log, frames.MAGIC + frames.frame(frames.HEADER, header)),
         (parse_log, HEADER + frames.frame(frames.EVENT, event)),
-        (parse_journal, journal_lines.encode(record)),
+        (parse_journal, b"%b %b\n" % (sha256(record).hexdigest().encode(), record)),
     ):
         with at_most(500_000 + 50 * len(content)), suppress(*TYPED):
             parse(content)

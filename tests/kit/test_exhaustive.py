@@ -1,91 +1,119 @@
+"""The exhaustive check passes on the real machines, and fails once any one guard is removed."""
+
+import ast
+from pathlib import Path
+
 import pytest
 
 from kcode_session_history import ConflictError, RetryPolicy
-from kcode_session_history.domain.control import lifecycle
+from kcode_session_history.domain import machines
+from kcode_session_history.domain.control import commands
+from kcode_session_history.domain.control.decision import Decision
 from kcode_session_history.testing import check_machines
+from kcode_session_history.testing.exhaustive import moves
 
-SHOWN = ("hydrated", "dehydrated", "summarized")
-
-# (state, trigger): the targets, each with the facts that it needs. The first that fits is taken.
-LEGAL = {
-    "lifecycle": {
-        ("new", "start"): [("active", "")],
-        ("new", "enqueue_ingress"): [("ingress_pending", "")],
-        ("active", "accept_input"): [("active", "")],
-        ("active", "request_ingress"): [("ingress_pending", "")],
-        ("active", "complete"): [("complete", "autonomous")],
-        ("ingress_pending", "start_ingress"): [("ingress_in_progress", "due lane_free")],
-        ("ingress_in_progress", "fail_ingress"): [
-            ("ingress_pending", "may_retry"),
-            ("ingress_failed", ""),
-        ],
-        ("ingress_in_progress", "release_ingress"): [
-            ("ingress_pending", "may_requeue"),
-            ("ingress_failed", ""),
-        ],
-        ("ingress_in_progress", "complete"): [("complete", "")],
-        ("ingress_failed", "retry_ingress"): [("ingress_pending", "")],
-    },
-    "command": {
-        ("pending", "claim"): [("processing", "is_head")],
-        ("processing", "claim"): [("processing", "abandoned")],
-        ("processing", "release"): [("pending", "")],
-        ("processing", "complete"): [("complete", "")],
-    },
-    "box": {
-        (state, trigger): [(target, "")]
-        for state in SHOWN
-        for trigger, target in {
-            "update": state,
-            "rename": state,
-            "rehydrate": "hydrated",
-            "dehydrate": "dehydrated",
-            "summarize": "summarized",
-            "retire": "retired",
-        }.items()
-    },
-}
+SHORT = RetryPolicy(max_attempts=3)
+SOURCE = Path(machines.__file__).read_text()
 
 
-@pytest.mark.parametrize("machine", LEGAL)
-def test_only_the_listed_transitions_pass(machine):
-    cases = check_machines().cases[machine]
-    assert {(case.state, case.trigger) for case in cases if case.target} == LEGAL[machine].keys()
-    for case in cases:
-        rows = LEGAL[machine].get((case.state, case.trigger), [])
-        fitting = (target for target, facts in rows if case.facts >= set(facts.split()))
-        assert case.target == next(fitting, None), case
+def guards_in(tree):
+    """Yield each guard as its machine, its trigger, the keyword that has it, and its name."""
+    for machine in (node for node in tree.body if isinstance(node, ast.ClassDef)):
+        for trigger in (node for node in machine.body if isinstance(node, ast.Assign)):
+            for keyword in ast.walk(trigger):
+                if isinstance(keyword, ast.keyword) and keyword.arg in ("cond", "unless"):
+                    for name in ast.walk(keyword.value):
+                        if isinstance(name, ast.Constant):
+                            yield machine.name, trigger.targets[0].id, keyword, name.value
 
 
-@pytest.mark.parametrize("attempts", [1, 2, 5])
+GUARDS = [
+    f"{machine}.{trigger}: {name}" for machine, trigger, _, name in guards_in(ast.parse(SOURCE))
+]
+
+
+@pytest.mark.parametrize("number", range(len(GUARDS)), ids=GUARDS)
+def test_the_removal_of_any_guard_is_caught(monkeypatch, number):
+    tree, scope = ast.parse(SOURCE), {}
+    _, _, keyword, removed = list(guards_in(tree))[number]
+    names = (it.value for it in ast.walk(keyword.value) if isinstance(it, ast.Constant))
+    keyword.value = ast.parse(repr([it for it in names if it != removed]), mode="eval").body
+    exec(compile(tree, "machines without a guard", "exec"), scope)
+
+    def advance(machine, *arguments, **facts):
+        return scope["advance"](scope[machine.__name__], *arguments, **facts)
+
+    monkeypatch.setattr(machines, "advance", advance)
+    monkeypatch.setattr(moves, "advance", advance)
+    with pytest.raises(AssertionError, match=r"^broken: .*\n  1\. the client: start"):
+        check_machines(SHORT)
+
+
+def test_every_guard_is_tried():
+    counted = sum(
+        len(list(it.cond))
+        for machine in machines.MACHINES.values()
+        for state in machine.states
+        for it in state.transitions
+    )
+    # `from_` makes several transitions out of one guard in the source.
+    assert 35 < len(GUARDS) <= counted
+    facts = {fact for machine in machines.MACHINES.values() for fact in machines.facts_of(machine)}
+    assert {guard.partition(": ")[2] for guard in GUARDS} == facts
+
+
+@pytest.mark.parametrize("attempts", [1, 2])
 def test_failures_and_deaths_cannot_repeat_for_ever(attempts):
-    assert check_machines(RetryPolicy(max_attempts=attempts)).most_attempts == attempts**2
+    report = check_machines(RetryPolicy(max_attempts=attempts), workers=3)
+    assert report.most_attempts == attempts**2
+    assert report.cases.keys() == machines.MACHINES.keys()
 
 
-@pytest.mark.parametrize(
-    ("decision", "forgotten", "complaint"),
-    [
-        ("requeue_interrupted", "ingress_interruptions", "repeat for ever"),
-        ("release_ingress", "ingress_failure_count", "forgets a failure"),
-    ],
-)
-def test_a_count_that_is_forgotten_is_found(monkeypatch, decision, forgotten, complaint):
-    decide = getattr(lifecycle, decision)
-    monkeypatch.setattr(lifecycle, decision, lambda *args: decide(*args).changed(**{forgotten: 0}))
-    with pytest.raises(AssertionError, match=complaint):
-        check_machines()
+def test_a_large_budget_is_spent_in_a_second_search():
+    assert check_machines(RetryPolicy(max_attempts=7), workers=1).most_attempts == 49
+
+
+def test_an_invariant_is_broken_by_the_shortest_trace():
+    def nothing_is_retried(situation):
+        return all(command.attempts < 2 for command in situation.commands)
+
+    with pytest.raises(AssertionError) as caught:
+        check_machines(invariants=[nothing_is_retried])
+    assert str(caught.value).splitlines() == [
+        "broken: nothing_is_retried",
+        "  1. the client: start a conversation session",
+        "  2. the client: enqueue_command",
+        "  3. worker 1: claim_command 1",
+        "  4. worker 1: fail_command 1",
+        "  5. worker 1: claim_command 1",
+    ]
+
+
+def test_an_invariant_may_assert():
+    def never_sealed(situation):
+        assert not situation.sealed, "it was sealed"
+
+    with pytest.raises(AssertionError, match=r"(?s)never_sealed: it was sealed.*the client: seal$"):
+        check_machines(SHORT, invariants=[never_sealed])
 
 
 def test_a_dead_end_is_found(monkeypatch):
-    def refuse(*_):
+    def refuse(_):
         raise ConflictError("no retries")
 
-    monkeypatch.setattr(lifecycle, "retry_ingress", refuse)
-    with pytest.raises(AssertionError, match=r"complete cannot be reached from .*ingress_failed"):
-        check_machines()
+    monkeypatch.setitem(moves._BY_CLIENT, "retry_ingress", refuse)
+    with pytest.raises(AssertionError, match=r"(?s)can still complete.*fail_ingress for good$"):
+        check_machines(RetryPolicy(max_attempts=2), workers=1)
 
 
-def test_a_way_out_of_complete_is_found(monkeypatch):
-    monkeypatch.setattr(lifecycle, "retry_ingress", lambda record, *_: record)
-    with pytest.raises(AssertionError, match="complete leads on"):
-        check_machines()
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ((Decision, "claim_lost", False), "lost claim|lack the claim"),
+        ((commands, "settle", lambda _: None), "each command and stop has an outcome"),
+    ],
+)
+def test_a_fault_in_a_decision_is_found(monkeypatch, fault, complaint):
+    monkeypatch.setattr(*fault)
+    with pytest.raises(AssertionError, match=complaint):
+        check_machines(SHORT)

@@ -8,8 +8,9 @@ from hypothesis.stateful import rule
 
 from kcode_session_history import CompletionReceipt, ConflictError, IngressWorker, StopScope
 from kcode_session_history.chatend import BoxContent, Note
-from kcode_session_history.domain.control import lifecycle, stops
-from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control import commands, lifecycle, stops
+from kcode_session_history.domain.control.decision import Decision
+from kcode_session_history.domain.control.policy import Rules
 from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 from kcode_session_history.testing import TRANSITIONS, SessionHistoryMachine, file_store
 from tests.kit.support import run
@@ -43,10 +44,22 @@ def test_the_file_store_agrees_with_the_model():
     run(OnFiles, 10)
 
 
+def test_two_lanes_agree_with_the_model():
+    class TwoLanes(SessionHistoryMachine):
+        ingress_lanes = 2
+
+    run(TwoLanes, 60)
+
+
 FAULTS = {
-    "a retry does not wait": (lifecycle, "is_due", lambda *_: True),
+    "a retry does not wait": (Decision, "due", True),
     "versions are not checked": (lifecycle, "check_version", lambda *_: None),
-    "anyone may finish a claim": (Holder, "require_ours", lambda *_: None),
+    "anyone may finish a claim": (Decision, "holds_ingress", True),
+    "ingress starts under a turn": (Decision, "turn_running", False),
+    "a sealed session takes commands": (Decision, "sealed", False),
+    "commands outlive their session": (commands, "settle", lambda _: None),
+    "guards are not asked": (Rules, "allows", lambda *_: True),
+    "claims never time out": (Rules, "keeps_alive", lambda *_: True),
     "a stop ends the session": (stops, "default_scope", lambda _: StopScope.SESSION),
     "no update is written": (BoxContent, "same_as", lambda *_: True),
     "claimants never die": (MemoryStore, "close", lambda _: None),

@@ -48,7 +48,7 @@ def stop(history, id, scope=None):
 
 def die(history):
     """Let go of the store as a killed process would: with no claim given back."""
-    history._backend.has_claimed = False
+    history._work.claims.by_session.clear()
     history.close()
 
 

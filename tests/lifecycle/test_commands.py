@@ -44,7 +44,8 @@ def test_an_idempotency_id_counts_per_session_and_in_any_phase(history, open_his
         history.request_ingress(id)
         other = open_history()
         again = other.enqueue_command(id, idempotency_id="a", kind="end", payload=2)
-        assert (again.created, again.value) == (False, made.value)
+        assert (again.created, again.value) == (False, other.get_command(made.value.id))
+        assert (again.value.kind, again.value.payload) == ("message", 1)
         again = other.request_stop(id, idempotency_id="a")
         assert (again.created, again.value) == (False, halt.value)
 
@@ -69,24 +70,25 @@ def test_a_command_is_its_claimers_until_that_dies(history, open_history):
     assert history.complete_command(turn.id).status == "complete"
 
 
-def test_a_block_completes_its_command_or_gives_it_back(history):
+def test_a_block_completes_its_command_or_counts_an_attempt(history, clock):
     turn = command(history, active(history))
-    with refused(history, KeyboardInterrupt), history.processing(turn.id):
+    with pytest.raises(KeyboardInterrupt), history.processing(turn.id):
         raise KeyboardInterrupt
-    with refused(history, InvalidInputError), history.processing(turn.id) as claim:
+    with pytest.raises(InvalidInputError), history.processing(turn.id) as claim:
         claim.outcome = object()
+    clock.advance(15)
     with history.processing(turn.id) as claim:
         claim.outcome = {"ok": True}
     assert history.get_command(turn.id).outcome == {"ok": True}
 
 
-def test_a_block_may_see_its_session_through_to_completion(history):
-    id = active(history)
+def test_a_block_may_see_its_autonomous_session_through_to_completion(history):
+    id = active(history, session_type="wakeup")
     with history.processing(command(history, id, "end").id) as claim:
-        history.finish(history.request_ingress(id).id)
+        claim.outcome = "bye"
+        history.complete(id)
     assert history.command_heads() == []
-    with pytest.raises(NotFoundError):
-        history.get_command(claim.command.id)
+    assert history.get_command(claim.command.id).outcome == "bye"
 
 
 def test_a_turn_stop_cancels_only_the_earliest_turn_that_exists(history):
@@ -127,7 +129,7 @@ def test_only_an_idle_active_session_takes_uploads(history):
             history.stage_object(refuser, b"x", media_type="a/b")
     with refused(history, match="ingress_pending"):
         command(history, ended)
-    with history.processing(turn.id), refused(history, match="is processing"):
+    with history.processing(turn.id), refused(history, match="pending or processing"):
         history.stage_object(id, b"x", media_type="a/b")
     kept = history.read_object(id, history.stage_object(id, b"x", media_type="a/b"))
     assert (kept.data, kept.media_type, kept.file_name) == (b"x", "a/b", "uploaded-object")

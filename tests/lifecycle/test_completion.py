@@ -52,7 +52,9 @@ def test_a_completed_session_is_read_back_whole(history, session, open_history):
         assert view.events[-1].kind.outcome["recovered"] is True
         assert other.stored_events(id) == archive["events"]
         assert other.read_object(id, picture).file_name == "a.png"
-        assert ([it.outcome for it in other.commands(id)], other.stops(id)) == (["ok"], [request])
+        assert [it.outcome for it in other.commands(id)] == ["ok"]
+    ended = [(it.id, it.outcome["error"]["code"]) for it in other.stops(id)]
+    assert ended == [(request.id, "session_ended")]
 
 
 def test_a_completed_session_takes_no_write(history, session):
@@ -104,19 +106,19 @@ def test_an_archive_id_belongs_to_one_session(history):
     assert history.complete(second).session_id == second
 
 
-def test_finish_writes_nothing_until_it_has_the_lane(history):
-    holder, id = claimed(history), active(history)
-    with refused(history, match="still taken"):
-        history.finish(id, timeout=0.02)
-    timer = Timer(0.03, history.release_ingress, [holder])
+def test_finish_writes_nothing_until_the_running_command_ends(history):
+    turn = history.claim_command(command(history, active(history)).id)
+    with refused(history, match="pending or processing"):
+        history.finish(turn.conversation_id, timeout=0.02)
+    timer = Timer(0.03, history.complete_command, [turn.id])
     timer.start()
-    assert history.finish(id).session_id == id
+    assert history.finish(turn.conversation_id).session_id == turn.conversation_id
     timer.join()
 
 
 def test_finish_leaves_no_client_waiting(history):
     id = command(history, active(history)).conversation_id
-    with refused(history, match="is pending"):
+    with refused(history, match="pending or processing"):
         history.finish(id)
 
 

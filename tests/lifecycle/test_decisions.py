@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from kcode_session_history import (
-    CommandStatus,
     CompletionReceipt,
     ConflictError,
     CorruptionError,
@@ -21,7 +20,8 @@ from kcode_session_history import (
 from kcode_session_history.chatend import SessionKind, SessionMetadata
 from kcode_session_history.domain.chatend.metadata import kind_of, type_of
 from kcode_session_history.domain.control import checkpoints, commands, lifecycle, receipts, stops
-from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.decision import Decision
+from kcode_session_history.domain.control.policy import Rules
 from kcode_session_history.domain.control.records import source_idempotency_id
 from kcode_session_history.domain.control.state import (
     Change,
@@ -30,6 +30,7 @@ from kcode_session_history.domain.control.state import (
     ForeignRecord,
     Key,
 )
+from kcode_session_history.testing.fake_surroundings import FakeSurroundings
 
 NOW = datetime(2027, 1, 2, tzinfo=UTC)
 AT = "2027-01-02T00:00:00.000000Z"
@@ -37,11 +38,6 @@ LATER = "2027-01-02T00:00:15.000000Z"
 POLICY = RetryPolicy()
 METADATA = SessionMetadata("s", SessionKind.CONVERSATION, "then", 100)
 FAILURE = IngressFailure(stage="model", message="timed out")
-US, ANOTHER, DEAD, NOBODY = Holder.US, Holder.ANOTHER, Holder.DEAD, Holder.NOBODY
-
-
-def me():
-    return "me"
 
 
 def record(phase="active", **fields):
@@ -55,11 +51,11 @@ def working(**fields):
     return record("ingress_in_progress", claimed_by="me", **fields)
 
 
-def changes(before, after):
+def changes(before, later):
     """What a transition changed, beside the version and the time, which each one moves."""
-    assert (after.version, after.updated_at) == (8, AT)
+    assert (later.version, later.updated_at) == (8, AT)
     before = before.changed(version=8, updated_at=AT)
-    return {name: value for name, value in after if repr(value) != repr(getattr(before, name))}
+    return {name: value for name, value in later if repr(value) != repr(getattr(before, name))}
 
 
 def control_of(*subjects, control=None):
@@ -69,11 +65,25 @@ def control_of(*subjects, control=None):
     return control.evolve([ControlEvent("s", n, name, AT, it) for n, (name, it) in numbered])
 
 
+def deciding(*subjects, alive=("me",), sealed=False):
+    world = FakeSurroundings(Rules(POLICY), "me", alive, sealed)
+    return Decision(control_of(*subjects), NOW, world)
+
+
+def after(decide, before, *arguments, alive=("me",), **keywords):
+    decision = deciding(before, alive=alive, sealed=True)
+    decide(decision, *arguments, **keywords)
+    return decision.record
+
+
 def queue(*kinds):
-    control = control_of(record())
+    queued = []
     for n, kind in enumerate(kinds, 1):
-        control_of(commands.enqueue(control, NOW, f"c{n}", f"i{n}", kind, [n]), control=control)
-    return control
+        queued.append(commands.enqueue(deciding(record(), *queued), f"c{n}", f"i{n}", kind, [n]))
+    return queued
+
+
+PROCESSING = commands.claim(deciding(record(), *queue("message")), "c1")
 
 
 @contextmanager
@@ -94,74 +104,57 @@ def test_a_session_begins_at_version_one(trigger, phase):
 
 def test_a_checkpoint_replaces_only_the_callers_keys():
     before = record(last_user_message_at="then")
-    after = lifecycle.checkpoint(before, NOW, NOBODY, {"new": 2, "sessionId": "x"}, False)
-    assert changes(before, after) == {"state": {"new": 2, "sessionId": "s"}}
-    assert lifecycle.checkpoint(before, NOW, NOBODY, {}, True).last_user_message_at == AT
+    checkpointed = after(lifecycle.checkpoint, before, {"new": 2, "sessionId": "x"})
+    assert changes(before, checkpointed) == {"state": {"new": 2, "sessionId": "s"}}
+    assert after(lifecycle.checkpoint, before, {}, True).last_user_message_at == AT
 
 
 def test_ending_notes_the_time_and_may_checkpoint():
-    ended = lifecycle.request_ingress(record(), NOW)
+    ended = after(lifecycle.request_ingress, record())
     assert changes(record(), ended) == {"phase": "ingress_pending", "ended_at": AT}
-    assert lifecycle.request_ingress(record(), NOW, {"a": 1}).state == {"a": 1, "sessionId": "s"}
+    assert after(lifecycle.request_ingress, record(), {"a": 1}).state == {"a": 1, "sessionId": "s"}
 
 
 def test_a_claim_is_possible_from_the_instant_that_it_is_due():
     before = record("ingress_pending", ingress_next_attempt_at=AT, provenance_id="old")
-    lifecycle.check_due(before, NOW, "finish")
-    assert changes(before, lifecycle.start_ingress(before, NOW, me, lane_free=True)) == {
+    assert changes(before, after(lifecycle.start_ingress, before, lane_free=True)) == {
         "phase": "ingress_in_progress",
-        "claimed_by": "me",
         "ingress_next_attempt_at": None,
+        "claimed_by": "me",
+        "claimed_at": AT,
+        "source_length": 0,
     }
-    after = lifecycle.start_ingress(before, NOW, me, lane_free=True, provenance_id="new")
-    assert after.provenance_id == "new"
+    claimed = after(lifecycle.start_ingress, before, lane_free=True, provenance_id="new")
+    assert claimed.provenance_id == "new"
 
 
 def test_a_refusal_names_the_trigger_the_phase_and_each_unmet_condition():
-    early = record("ingress_pending", ingress_next_attempt_at=LATER)
-    place, wait = "for session s in phase", "its next attempt is not due"
-    with says(f"cannot start_ingress {place} ingress_pending: {wait} and the writer lane is taken"):
-        lifecycle.start_ingress(early, NOW, me, lane_free=False)
-    with says(f"cannot start_ingress {place} ingress_pending: {wait}"):
-        lifecycle.start_ingress(early, NOW, me, lane_free=True)
-    with says(f"cannot start_ingress {place} active"):
-        lifecycle.start_ingress(record(), NOW, me, lane_free=False)
-    with says(f"cannot finish {place} ingress_pending: {wait}"):
-        lifecycle.check_due(early, NOW, "finish")
-    with says(f"cannot finish {place} ingress_failed"):
-        lifecycle.check_due(record("ingress_failed"), NOW, "finish")
-    with says(f"cannot finish {place} active: command c1 is pending"):
-        lifecycle.check_idle(queue("message"))
+    with says("cannot start_ingress for session s in phase active"):
+        after(lifecycle.start_ingress, record(), lane_free=False)
     with says(
-        f"cannot complete {place} active: it is not autonomous, so it must go through ingress"
+        "cannot start_ingress for session s in phase ingress_pending: "
+        "its next attempt is not due and every writer lane is taken"
     ):
-        lifecycle.complete(record(), NOW, NOBODY)
-    with says(f"cannot enqueue_command {place} ingress_pending"):
-        commands.enqueue(control_of(early), NOW, "c", "i", "message", {})
-    with says(f"cannot stage_object {place} ingress_pending"):
-        commands.check_upload(control_of(early))
-    with says("cannot stage_object while command c1 is pending"):
-        commands.check_upload(queue("message"))
+        waiting = record("ingress_pending", ingress_next_attempt_at=LATER)
+        after(lifecycle.start_ingress, waiting, lane_free=False)
 
 
 def test_only_the_current_version_is_expected():
-    lifecycle.check_version(record(), None)
     lifecycle.check_version(record(), 7)
+    lifecycle.check_version(record(), None)
     with says("session s is at version 7, not 6"):
         lifecycle.check_version(record(), 6)
-    with says("expected_version must be an integer from 0 to 2**64-1", InvalidInputError):
-        lifecycle.check_version(record(), True)
 
 
 def test_a_failure_frees_the_lane_and_ends_a_run_of_interruptions():
-    before = working(ingress_interruptions=3, ingress_failure_count=3)
-    assert changes(before, lifecycle.fail_ingress(before, NOW, US, FAILURE, True, POLICY)) == {
+    before = working(ingress_interruptions=2)
+    assert changes(before, after(lifecycle.fail_ingress, before, FAILURE, True)) == {
         "phase": "ingress_pending",
         "claimed_by": None,
         "ingress_interruptions": 0,
         "ingress_next_attempt_at": LATER,
-        "ingress_failure_count": 4,
-        "ingress_failures": [FAILURE.changed(attempt=4, at=AT)],
+        "ingress_failure_count": 1,
+        "ingress_failures": [FAILURE.changed(attempt=1, at=AT)],
     }
 
 
@@ -169,127 +162,68 @@ def test_a_failure_frees_the_lane_and_ends_a_run_of_interruptions():
     "count, retryable, code", [(4, True, None), (0, False, None), (0, True, "input_too_large")]
 )
 def test_a_fifth_or_hopeless_failure_is_terminal(count, retryable, code):
-    before, failure = working(ingress_failure_count=count), FAILURE.changed(code=code)
-    after = lifecycle.fail_ingress(before, NOW, US, failure, retryable, POLICY)
-    assert (after.phase, after.ingress_next_attempt_at) == ("ingress_failed", None)
+    before = working(ingress_failure_count=count)
+    failed = after(lifecycle.fail_ingress, before, FAILURE.changed(code=code), retryable)
+    assert (failed.phase, failed.ingress_next_attempt_at) == ("ingress_failed", None)
 
 
 def test_the_five_latest_diagnostics_are_kept_and_cut():
-    before = working(ingress_failures=[FAILURE.changed(attempt=n) for n in range(10, 15)])
-    long = IngressFailure(stage="s" * 1001, code="c" * 1001, message="é" * 1001)
-    *older, last = lifecycle.fail_ingress(before, NOW, US, long, True, POLICY).ingress_failures
-    assert [it.attempt for it in older] == [11, 12, 13, 14]
-    assert (last.stage, last.code, last.message) == ("s" * 1000, "c" * 1000, "é" * 1000)
+    before = working(ingress_failures=[IngressFailure(message=str(n)) for n in range(5)])
+    long = IngressFailure(stage="s" * 1001, code="c" * 1001, message="m" * 1001)
+    *older, latest = after(lifecycle.fail_ingress, before, long, True).ingress_failures
+    assert [it.message for it in older] == ["1", "2", "3", "4"]
+    assert (latest.stage, latest.code, latest.message) == ("s" * 1000, "c" * 1000, "m" * 1000)
 
 
-def test_a_release_is_no_failure():
-    before = working(ingress_interruptions=4)
-    assert changes(before, lifecycle.release_ingress(before, NOW, US)) == {
-        "phase": "ingress_pending",
-        "claimed_by": None,
-        "ingress_interruptions": 0,
-    }
+def test_a_release_changes_no_count():
+    before = working(ingress_interruptions=2, ingress_failure_count=1)
+    released = after(lifecycle.release_ingress, before)
+    assert changes(before, released) == {"phase": "ingress_pending", "claimed_by": None}
 
 
 def test_the_fifth_death_in_a_row_parks_the_session():
-    before = working(ingress_interruptions=3, ingress_next_attempt_at=LATER)
-    assert changes(before, lifecycle.requeue_interrupted(before, NOW, POLICY)) == {
-        "phase": "ingress_pending",
-        "claimed_by": None,
-        "ingress_interruptions": 4,
-        "ingress_next_attempt_at": None,
-    }
-    parked = lifecycle.requeue_interrupted(working(ingress_interruptions=4), NOW, POLICY)
-    message = "5 workers in a row died while they held this session"
-    assert parked.phase == "ingress_failed"
-    assert parked.ingress_failures == [
-        IngressFailure(attempt=1, at=AT, stage="recovery", code="interrupted", message=message)
-    ]
+    fourth = after(lifecycle.interrupt, working(ingress_interruptions=3), alive=())
+    assert (fourth.phase, fourth.ingress_interruptions) == ("ingress_pending", 4)
+    fifth = after(lifecycle.interrupt, working(ingress_interruptions=4), alive=())
+    assert (fifth.phase, fifth.ingress_failure_count) == ("ingress_failed", 1)
+    assert [(it.stage, it.code) for it in fifth.ingress_failures] == [("recovery", "interrupted")]
 
 
 def test_a_manual_retry_resets_the_budgets_and_nothing_else():
-    spent = {"ingress_failure_count": 5, "ingress_interruptions": 5, "ingress_next_attempt_at": AT}
-    before = record("ingress_failed", ingress_failures=[FAILURE], **spent)
-    assert changes(before, lifecycle.retry_ingress(before, NOW)) == {
+    spent = {"ingress_failure_count": 5, "ingress_interruptions": 5, "ingress_failures": [FAILURE]}
+    before = record("ingress_failed", **spent)
+    assert changes(before, after(lifecycle.retry_ingress, before)) == {
         "phase": "ingress_pending",
         "ingress_failure_count": 0,
         "ingress_interruptions": 0,
-        "ingress_next_attempt_at": None,
     }
-    assert lifecycle.retry_ingress(before, NOW, {}).state == {"sessionId": "s"}
 
 
 def test_the_last_record_has_no_claim_and_keeps_its_end():
     before = working(completing=True, ended_at="then")
-    assert changes(before, lifecycle.complete(before, NOW, US)) == {
-        "phase": "complete",
-        "claimed_by": None,
-        "completing": False,
-    }
-    assert lifecycle.complete(record(state={"sessionType": "wakeup"}), NOW, NOBODY).ended_at == AT
-
-
-PROCESSING = queue("message").command_head.changed(status=CommandStatus.PROCESSING, claimed_by="x")
-CLAIMED_WORK = {
-    "checkpoint session s": lambda by: lifecycle.checkpoint(working(), NOW, by, {}, False),
-    "fail_ingress for session s": lambda by: lifecycle.fail_ingress(
-        working(), NOW, by, FAILURE, True, POLICY
-    ),
-    "release_ingress for session s": lambda by: lifecycle.release_ingress(working(), NOW, by),
-    "complete session s": lambda by: lifecycle.complete(working(), NOW, by),
-    "release command c1": lambda by: commands.release(PROCESSING, by),
-    "complete command c1": lambda by: commands.complete(PROCESSING, NOW, by, None),
-}
-
-
-@pytest.mark.parametrize("action", CLAIMED_WORK)
-def test_claimed_work_is_only_its_claimers_to_finish(action):
-    with says(f"cannot {action}: another worker holds the claim"):
-        CLAIMED_WORK[action](ANOTHER)
-    with says(f"cannot {action}: the claim was lost; claim it again first"):
-        CLAIMED_WORK[action](DEAD)
-    assert CLAIMED_WORK[action](US) == CLAIMED_WORK[action](NOBODY)
+    expected = {"phase": "complete", "claimed_by": None, "completing": False}
+    assert changes(before, after(lifecycle.complete, before)) == expected
+    assert after(lifecycle.complete, record(state={"sessionType": "wakeup"})).ended_at == AT
 
 
 def test_a_command_goes_from_pending_to_its_outcome():
-    control = queue("message", "retry")
-    first, second = control.unfinished_commands()
-    assert second.to_dict() == {
-        "id": "c2",
-        "conversationId": "s",
-        "sequence": 2,
-        "kind": "retry",
-        "payload": [2],
-        "status": "pending",
-        "cancelRequested": False,
-        "outcome": None,
-        "createdAt": AT,
-        "processingStartedAt": None,
-        "completedAt": None,
-        "idempotencyId": "i2",
-    }
-    taken = commands.claim(control, first, NOW, NOBODY, me)
-    assert taken == first.changed(status="processing", claimed_by="me", processing_started_at=AT)
-    assert commands.claim(control, PROCESSING, NOW, DEAD, me) == taken
-    assert commands.release(taken, US) == first
-    done = commands.complete(taken, NOW, US, "ok")
-    assert done == taken.changed(status="complete", claimed_by=None, outcome="ok", completed_at=AT)
-    control_of(done, control=control)
-    assert control.unfinished_commands() == [second]
-    assert control.command_head == second
-    assert (control.replayed_command("i1"), control.replayed_command("i3")) == (done, None)
+    (queued,) = queue("message")
+    claim = {"status": "processing", "claimed_by": "me", "processing_started_at": AT}
+    assert queued.changed(**claim, attempts=1) == PROCESSING
+    assert commands.release(deciding(record(), PROCESSING), "c1") == queued
+    done = {"status": "complete", "claimed_by": None, "outcome": "ok", "completed_at": AT}
+    assert commands.complete(deciding(record(), PROCESSING), "c1", "ok") == PROCESSING.changed(
+        **done
+    )
 
 
 def test_a_command_says_why_it_cannot_move():
-    control = queue("message", "message")
     with says("cannot claim command c2: an earlier command is unfinished"):
-        commands.claim(control, control.commands["c2"], NOW, NOBODY, me)
+        commands.claim(deciding(record(), *queue("message", "end")), "c2")
     with says("cannot claim command c1: it is processing"):
-        commands.claim(control, PROCESSING, NOW, US, me)
+        commands.claim(deciding(record(), PROCESSING), "c1")
     with says("cannot release command c1: it is pending"):
-        commands.release(control.command_head, NOBODY)
-    with says("cannot complete command c1: it is pending"):
-        commands.complete(control.command_head, NOW, NOBODY, None)
+        commands.release(deciding(record(), *queue("message")), "c1")
 
 
 @pytest.mark.parametrize(
@@ -314,12 +248,13 @@ def test_type_and_kind_decide_the_default_stop_and_autonomy(session_type, kind, 
         state = checkpoints.first_state(SessionMetadata("s", kind, "then", 1), session_type, {})
     assert stops.default_scope(record(state=state)) == scope
     assert stops.default_scope(record("ingress_pending", state=state)) == "session"
-    assert lifecycle.is_autonomous(record(state=state)) is autonomous
+    assert deciding(record(state=state)).autonomous is autonomous
 
 
 def test_a_turn_stop_cancels_the_earliest_turn_even_if_only_the_stop_was_written():
-    control = queue("end", "retry", "message")
-    stop, cancelled = stops.request(control, NOW, "x", "ix", None)
+    decision = deciding(record(), *queue("end", "retry", "message"))
+    stop, control = stops.request(decision, "x", "ix", None), decision.stored
+    cancelled = decision.command("c2")
     assert stop.to_dict() == {
         "id": "x",
         "sessionId": "s",
@@ -333,14 +268,14 @@ def test_a_turn_stop_cancels_the_earliest_turn_even_if_only_the_stop_was_written
     }
     assert cancelled == control.commands["c2"].changed(cancel_requested=True)
     assert control_of(stop, control=control).commands["c2"] == cancelled
-    assert stops.request(control, NOW, "y", "iy", StopScope.SESSION)[1] is None
+    assert stops.request(decision, "y", "iy", StopScope.SESSION).command_id is None
 
 
 def test_the_stop_head_is_the_earliest_pending_stop():
-    first, second = (stops.request(queue(), NOW, id, f"i{id}", None)[0] for id in "xy")
+    first, second = (stops.request(deciding(record()), id, f"i{id}", None) for id in "xy")
     control = control_of(record(), first, second)
     assert (control.stop_head, control.compactable) == (first, False)
-    done = stops.complete(first, NOW, "ok")
+    done = stops.complete(deciding(record(), first), "x", "ok")
     assert done == first.changed(status="complete", outcome="ok", completed_at=AT)
     assert (control_of(done, control=control).stop_head, control.compactable) == (second, True)
     assert (control.replayed_stop("ix"), control.replayed_stop("iz")) == (done, None)
@@ -349,19 +284,21 @@ def test_the_stop_head_is_the_earliest_pending_stop():
 
 def test_only_a_pending_stop_made_after_the_end_stops_ingress():
     def request(before, scope):
-        return stops.request(control_of(before), NOW, "x", "i", scope)[0]
+        return stops.request(deciding(before), "x", "i", scope)
 
     assert stops.stops_ingress(request(working(), None))
     assert not stops.stops_ingress(request(working(), StopScope.TURN))
     assert not stops.stops_ingress(request(record(), StopScope.SESSION))
-    assert not stops.stops_ingress(stops.complete(request(working(), None), NOW, None))
+    assert not stops.stops_ingress(
+        stops.complete(deciding(working(), request(working(), None)), "x", None)
+    )
 
 
 def test_a_snapshot_has_each_subjects_last_state_and_may_be_taken_in_again():
     owned = {"startIdempotencyId": "a", "ingressSource": {"idempotencyId": "b"}}
     first, other = record(state=owned), ForeignRecord(b"{}")
-    stop = stops.request(queue(), NOW, "x", "i", None)[0]
-    control = control_of(first, queue("message").command_head, other, stop)
+    stop = stops.request(deciding(record()), "x", "i", None)
+    control = control_of(first, *queue("message"), other, stop)
     assert not control.compactable
     assert control_of(PROCESSING, control=control).compactable
     assert control_of(first, control=control).foreign == [other]
@@ -474,11 +411,9 @@ def test_a_callers_receipt_must_be_well_formed(fields, message):
 
 def test_a_callers_receipt_must_cover_all_that_is_deleted():
     receipt = CompletionReceipt(session_object_id="z", object_ids={"a": "1"})
-    receipts.check_covers(receipt, True, "a")
-    with says("seal the session before you archive it and bring a receipt"):
-        receipts.check_covers(receipt, False, "a")
+    receipts.check_covers(receipt, "a")
     with says("the receipt's object_ids leaves out b, c, d, e, f"):
-        receipts.check_covers(receipt, True, "abcdefg")
+        receipts.check_covers(receipt, "abcdefg")
 
 
 def test_a_retry_policy_is_checked():

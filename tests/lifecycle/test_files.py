@@ -12,8 +12,8 @@ from kcode_session_history import (
     SessionHistory,
     StorageError,
 )
-from kcode_session_history.application.services.ingress import IngressService
 from kcode_session_history.chatend import BoxOwner
+from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.infrastructure.files import announcements
 from kcode_session_history.infrastructure.files.disk import Disk
 from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
@@ -198,7 +198,7 @@ def test_a_requeue_that_cannot_be_written_fails_neither_the_open_nor_a_claim(
 ):
     waiting, _ = pending(on_files), claimed(on_files)
     die(on_files)
-    monkeypatch.setattr(IngressService, "_requeued", lambda *_: full())
+    monkeypatch.setattr(lifecycle, "interrupt", lambda *_: full())
     with SessionHistory.open(data) as history:
         assert history.start_ingress(waiting) == history.next_ingress()
 

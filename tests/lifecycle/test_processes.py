@@ -92,7 +92,7 @@ def test_a_session_that_kills_five_workers_is_parked(on_files, data, spawn):
         assert history.get(id).ingress_failures[-1].code == "interrupted"
         history.retry_ingress(id)
         assert IngressWorker(history, lambda job: None).step().receipt
-        assert len(history.read(id).events) == 2
+        assert len(history.read(id).events) == 3
 
 
 def append_for_ever(history, pipe, id):

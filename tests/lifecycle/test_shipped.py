@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from kcode_session_history.cli import main
-from kcode_session_history.domain.machines import BoxMachine, CommandMachine, LifecycleMachine
+from kcode_session_history.machines import MACHINES
 from tests.lifecycle.support import active, command, stop
 
 ROOT = Path(__file__).parents[2]
@@ -28,8 +28,8 @@ def test_the_example_repeats_no_message_after_a_failed_turn(history):
     id = active(history)
     stop(history, id)
     command(history, id, payload={"text": "Hello"})
-    with pytest.raises(ZeroDivisionError):
-        EXAMPLE["Orchestrator"](history, lambda prompt: 1 / 0).step()
+    EXAMPLE["Orchestrator"](history, lambda prompt: 1 / 0).step()
+    assert history.command_heads()[0].last_error == "ZeroDivisionError: division by zero"
     EXAMPLE["Orchestrator"](history, EXAMPLE["scripted_model"]).step()
     assert [box.name for box in history.read(id).state.boxes.values()] == ["User message", "Reply"]
     assert history.command_heads() == history.stop_heads() == []
@@ -44,10 +44,8 @@ def test_the_demo_goes_on_to_completion_and_leaves_nothing(tmp_path, monkeypatch
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("machine", "page"),
-    [(LifecycleMachine, "lifecycle"), (CommandMachine, "lifecycle"), (BoxMachine, "concepts")],
-)
-def test_the_manuals_diagrams_are_current(machine, page):
+@pytest.mark.parametrize("name", MACHINES)
+def test_the_manuals_diagrams_are_current(name):
+    machine, page = MACHINES[name], "concepts" if name == "box" else "machines"
     block = f"```mermaid\n{format(machine, 'mermaid').rstrip()}\n```"
     assert block in (ROOT / "docs" / f"{page}.md").read_text(), f"replace it with:\n{block}"

@@ -56,7 +56,7 @@ def test_a_failed_attempt_is_resumed_from_its_checkpoint_in_the_same_log(
     assert [worker.step().receipt] == history.receipts()
     assert kinds(history, session.id) == [
         *("tool_invoked", "source_terminated", "history_ingress_started"),
-        *("tool_completed", "box_created"),
+        *("tool_completed", "session_configured", "box_created"),
     ]
 
 

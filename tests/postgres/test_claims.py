@@ -61,9 +61,10 @@ def test_a_worker_that_lost_its_claim_changes_nothing(
 
 def test_requeueing_its_own_lost_claim_does_not_let_a_worker_write(history, in_ingress, disconnect):
     disconnect("history")
-    history.finish(history.create_session(effective_context_tokens=100).id)
+    other = history.create_session(effective_context_tokens=100)
+    history.start_ingress(history.request_ingress(other.id).id)
     assert history.get(in_ingress.id).phase == "ingress_pending"
-    with pytest.raises(ConflictError, match="claim was lost"):
+    with pytest.raises(ConflictError, match="has ended"):
         write(history.open_session(in_ingress.id))
 
 

@@ -58,8 +58,8 @@ def test_reading_creates_nothing(open_history, sql):
 
 
 def test_a_store_of_a_later_format_is_refused(history, open_history, sql):
-    sql("UPDATE session_history_format SET version = 2")
-    with pytest.raises(UnsupportedFormatError, match="format 2"):
+    sql("UPDATE session_history_format SET version = 99")
+    with pytest.raises(UnsupportedFormatError, match="format 99"):
         open_history()
 
 

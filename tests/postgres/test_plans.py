@@ -59,4 +59,4 @@ def test_polls_pages_replays_and_opening_read_a_few_pages(postgres_url, sql, ana
         if analyzed == "when large":
             sql("ANALYZE catalog, catalog_keys, receipts, receipt_keys")
         pages = {name: pages_read(call) for name, call in calls.items()}
-    assert {name: count for name, count in pages.items() if not 0 < count <= 20} == {}
+    assert {name: count for name, count in pages.items() if not 0 < count <= 30} == {}

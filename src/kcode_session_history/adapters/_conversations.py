@@ -9,6 +9,7 @@ Adapters are made for each request, so the open handles belong to the history an
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from threading import Lock
@@ -36,12 +37,11 @@ _SHOWN_ID_LENGTH = 512
 
 @dataclass(slots=True)
 class _Handle:
-    record: SessionRecord | None = None
     session: Session | None = None
     lock: Lock = field(default_factory=Lock)
 
     def close(self) -> None:
-        session, self.session, self.record = self.session, None, None
+        session, self.session = self.session, None
         if session:
             session.close()
 
@@ -70,8 +70,8 @@ class Conversations:
         self._size = require_count(effective_context_tokens, "effective_context_tokens", 1)
 
     def use(self, name: str, act: Callable[[Session], T]) -> T | None:
-        """Act on a conversation's session. If it has none, start none, and give `None`."""
-        return self._attempt(self._key(name), _refreshed(act), lambda _: None)
+        """Act on a conversation's session. If it has none, start none, and return `None`."""
+        return self._attempt(self._key(name), act, lambda _: None, refresh=True)
 
     def use_or_start(self, name: str, act: Callable[[Session], T]) -> T:
         """Write to a conversation's session, which is started if need be.
@@ -98,7 +98,7 @@ class Conversations:
         keys = (
             text.rpartition(":")[0] for text in starts if text.startswith(f"{self._framework}:")
         )
-        return (self._attempt(key, _refreshed(act), lambda _: None) for key in keys)
+        return (self._attempt(key, act, lambda _: None, refresh=True) for key in keys)
 
     def session_id(self, name: str) -> str | None:
         """Give the ID of a conversation's session, if it has one."""
@@ -108,33 +108,59 @@ class Conversations:
         digest = sha256(require_name(name).encode(errors="surrogatepass")).hexdigest()
         return f"{self._framework}:{digest}"
 
-    def _attempt(self, key: str, act: Callable[[Session], T], missing: Callable[[str], T]) -> T:
+    def _attempt(
+        self,
+        key: str,
+        act: Callable[[Session], T],
+        missing: Callable[[str], T],
+        refresh: bool = False,
+    ) -> T:
         """Act on the active session, or else give `missing` the idempotency ID for one."""
         handle = self._handle(key)
         with handle.lock:
-            while True:
-                if handle.record is None or self._has_ended(handle):
-                    handle.close()
-                    record, next_start = self._newest(key)
-                    if record is None or record.phase is not Phase.ACTIVE:
-                        break
-                    handle.record = record
+            while (next_start := self._open(key, handle, refresh)) is None:
+                assert handle.session is not None
+                seen = handle.session.state.next_id
                 try:
-                    handle.session = handle.session or self._history.open_session(handle.record.id)
-                    return _until_first(handle.session, act)
+                    return act(handle.session)
                 except ConflictError:
-                    if not self._has_ended(handle):
+                    # It is tried again only if another writer got in first, or the session ended.
+                    if (
+                        self._is_active(handle, refresh=True)
+                        and handle.session.state.next_id == seen
+                    ):
                         raise
                 except StorageError:
-                    handle.close()  # after a failed sync, only a new handle may write
+                    handle.close()  # After a failed sync, only a new handle may write.
                     raise
         return missing(next_start)
 
-    def _has_ended(self, handle: _Handle) -> bool:
-        assert handle.record is not None
-        if handle.record.phase is Phase.ACTIVE:
-            handle.record = self._history.get(handle.record.id)
-        return handle.record.phase is not Phase.ACTIVE
+    def _open(self, key: str, handle: _Handle, refresh: bool) -> str | None:
+        """Put the active session into a handle, or else return the idempotency ID for one."""
+        while not self._is_active(handle, refresh):
+            handle.close()
+            record, next_start = self._newest(key)
+            if record is None or record.phase is not Phase.ACTIVE:
+                return next_start
+            try:
+                handle.session, refresh = self._history.open_session(record.id), False
+            except ConflictError:
+                if self._history.get(record.id).phase is Phase.ACTIVE:
+                    raise
+        return None
+
+    def _is_active(self, handle: _Handle, refresh: bool) -> bool:
+        """Check the phase last, so that a handle that has seen any ingress event knows of it."""
+        if handle.session is None:
+            return False
+        try:
+            if refresh:
+                with suppress(ConflictError):  # The session is complete, as the record will say.
+                    handle.session.refresh()
+            return self._history.get(handle.session.id).phase is Phase.ACTIVE
+        except StorageError:
+            handle.close()
+            raise
 
     def _newest(self, key: str) -> tuple[SessionRecord | None, str]:
         """Find a conversation's last session, and the idempotency ID of the one to follow it."""
@@ -184,23 +210,3 @@ def summarizing_once(summarize: AsyncSummarizer) -> Summarizer:
         return answers[key]
 
     return answer
-
-
-def _refreshed(act: Callable[[Session], T]) -> Callable[[Session], T]:
-    def call(session: Session) -> T:
-        session.refresh()
-        return act(session)
-
-    return call
-
-
-def _until_first(session: Session, act: Callable[[Session], T]) -> T:
-    """Act again for as long as another writer gets in first."""
-    while True:
-        seen = session.state.next_id
-        try:
-            return act(session)
-        except ConflictError:
-            session.refresh()
-            if session.state.next_id == seen:
-                raise

@@ -12,4 +12,11 @@ from kcode_session_history.aio._async_session import (
 )
 from kcode_session_history.aio._bridge import Opening
 
-__all__ = ["AsyncObjectStream", "AsyncSession", "AsyncSessionHistory", "AsyncSummarizer", "Opening"]
+__all__ = [
+    "AsyncBatch",
+    "AsyncObjectStream",
+    "AsyncSession",
+    "AsyncSessionHistory",
+    "AsyncSummarizer",
+    "Opening",
+]

@@ -10,8 +10,8 @@ from typing import Self, Unpack
 from kcode_session_history.aio._async_session import AsyncObjectStream, AsyncSession
 from kcode_session_history.aio._bridge import Opening, Wrapper, opening_twin, twin
 from kcode_session_history.aio._threads import entered, in_waiting_thread
-from kcode_session_history.application.services.command_queue import CommandClaim
 from kcode_session_history.application.services.stop_requests import STOP_POLL_SECONDS
+from kcode_session_history.application.unit_of_work import CommandClaim
 from kcode_session_history.domain.checks import require_seconds
 from kcode_session_history.domain.control.records import StopRequest
 from kcode_session_history.wiring import SessionHistory, Settings
@@ -77,6 +77,7 @@ class AsyncSessionHistory(Wrapper[SessionHistory]):
     claimable_commands = twin(SessionHistory.claimable_commands)
     claim_command = twin(SessionHistory.claim_command)
     release_command = twin(SessionHistory.release_command)
+    fail_command = twin(SessionHistory.fail_command)
     complete_command = twin(SessionHistory.complete_command)
 
     request_stop = twin(SessionHistory.request_stop)

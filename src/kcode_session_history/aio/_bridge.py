@@ -23,8 +23,8 @@ class Wrapper(Generic[S]):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await in_thread(self.sync.__exit__, None, None, None)
+    async def __aexit__(self, *error: Any) -> None:
+        await in_thread(self.sync.__exit__, *error)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.sync!r})"
@@ -40,8 +40,8 @@ class Opening(Coroutine[Any, Any, W]):
         self._opened = await self._coroutine
         return self._opened
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._opened.__aexit__()
+    async def __aexit__(self, *error: Any) -> None:
+        await self._opened.__aexit__(*error)
 
     def __await__(self) -> Generator[Any, None, W]:
         return self._coroutine.__await__()

@@ -2,13 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
-from contextvars import copy_context
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from contextvars import ContextVar, copy_context
 from inspect import isawaitable
-from queue import SimpleQueue
-from threading import Lock, Thread
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,7 +23,7 @@ _MAX_THREADS = 64
 
 
 class _Job(asyncio.Future[None], Generic[T]):
-    """A call. A task that is cancelled while it awaits one is told so only when it is done."""
+    """A call. A task that is cancelled while it awaits one hears of that only when it is done."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         super().__init__()
@@ -34,28 +39,21 @@ class _Job(asyncio.Future[None], Generic[T]):
             self.value = self._context.run(self._call)
         except BaseException as error:
             self.error = error
+        with suppress(RuntimeError):  # The loop was closed.
+            self.get_loop().call_soon_threadsafe(self.set_result, None)
 
 
 class Threads:
-    """Threads that start on demand.
-
-    The loop's own are few, and the application needs them. A `ThreadPoolExecutor` would make a
-    round trip two thirds dearer, and that is most of what a short read costs.
-    """
+    """A thread pool of our own. The loop's default one is small, and the application needs it."""
 
     def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # a child has none of the threads
+        self._start()
+        os.register_at_fork(after_in_child=self._start)  # A child has none of the threads.
 
     async def __call__(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Make a call. However often the task is cancelled, it waits for the call's end."""
+        """Make a call. However often the task is cancelled, it waits for the call to end."""
         job = _Job(lambda: call(*args, **kwargs))
-        with self._lock:
-            if self._started <= self._unfinished and self._started < _MAX_THREADS:
-                Thread(target=self._work, name="session-history", daemon=True).start()
-                self._started += 1
-            self._unfinished += 1
-        self._jobs.put(job)
+        (_pool_override.get() or self).submit(job.run)
         try:
             await job
         except asyncio.CancelledError as cancelled:
@@ -64,39 +62,46 @@ class Threads:
             raise job.error
         return job.value
 
-    def _reset(self) -> None:
-        self._jobs: SimpleQueue[_Job[Any]] = SimpleQueue()
-        self._lock = Lock()
-        self._started = self._unfinished = 0
+    def submit(self, call: Callable[[], None]) -> None:
+        """Run a call that reports its own result."""
+        self._executor.submit(call)
 
-    def _work(self) -> None:
-        while True:
-            self._do(self._jobs.get())
-
-    def _do(self, job: _Job[Any]) -> None:
-        job.run()
-        with self._lock:
-            self._unfinished -= 1
-        with suppress(RuntimeError):  # the loop was closed
-            job.get_loop().call_soon_threadsafe(job.set_result, None)
+    def _start(self) -> None:
+        self._executor = ThreadPoolExecutor(_MAX_THREADS, "session-history")
 
 
 in_thread = Threads()
 in_waiting_thread = Threads()
-"""For calls that wait on a summarizer or on the writer lane, which must not hold up the rest."""
+"""For calls that wait on a summarizer or on a running command, and must not hold up the rest."""
+in_batch_thread = Threads()
+"""For a task that has a batch open. Every thread of the other pools may be waiting for it."""
+_pool_override: ContextVar[Threads | None] = ContextVar("pool", default=None)
+
+
+@contextmanager
+def holding_a_batch() -> Iterator[None]:
+    """Send all of this task's calls to `in_batch_thread`."""
+    before = _pool_override.get()
+    _pool_override.set(in_batch_thread)
+    try:
+        yield
+    finally:
+        _pool_override.set(before)
 
 
 @asynccontextmanager
-async def entered(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
+async def entered(
+    manager: AbstractContextManager[T], leave: Threads = in_thread
+) -> AsyncIterator[T]:
     """Enter and leave a blocking context manager. Once entered it is left, even if cancelled."""
     stack = ExitStack()
     try:
         yield await in_thread(stack.enter_context, manager)
     except BaseException as error:
-        if not await in_thread(stack.__exit__, type(error), error, error.__traceback__):
+        if not await leave(stack.__exit__, type(error), error, error.__traceback__):
             raise
     else:
-        await in_thread(stack.close)
+        await leave(stack.close)
 
 
 def blocking(function: Callable[P, T | Awaitable[T]]) -> Callable[P, T]:

@@ -51,7 +51,7 @@ def _converse(session: "Session") -> None:
     session.create_box("System prompt", BoxOwner.SYSTEM, "You are terse.")
     session.create_box("User message", BoxOwner.USER, "When is low tide on Saturday?")
     tides = session.create_box("Tide table", BoxOwner.tool("tides", "table"), _TIDES)
-    session.create_box("Reply", BoxOwner.KENNEDY, "At 12:31.")
+    session.create_box("Reply", BoxOwner.AGENT, "At 12:31.")
     session.summarize_box(tides, "Tides for the first weekend of May.")
     session.update_box(tides, f"{_TIDES}\nMon 3 May: high 07:49, low 14:08")  # now it is stale
     sketch = session.stage_object(_SKETCH, media_type="image/svg+xml", file_name="cove.svg")
@@ -63,7 +63,7 @@ def _remember(job: "IngressJob") -> None:
     from kcode_session_history.chatend import BoxOwner
 
     click.echo(f"phase    {job.record.phase}")
-    job.session.create_box("Memory", BoxOwner.KENNEDY, "The user plans a walk on 1 May.")
+    job.session.create_box("Memory", BoxOwner.AGENT, "The user plans a walk on 1 May.")
 
 
 def _heading(text: str) -> None:

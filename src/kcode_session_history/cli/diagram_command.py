@@ -18,7 +18,7 @@ from kcode_session_history.cli._output import echo_json, working
 @click.option(
     "--machine",
     "name",
-    type=click.Choice(["lifecycle", "command", "box"]),
+    type=click.Choice(["lifecycle", "completion", "log", "command", "stop", "box"]),
     default="lifecycle",
     show_default=True,
     help="The state machine to draw.",
@@ -30,12 +30,12 @@ def diagram(prefix: str | None, data: str | None, name: str, as_json: bool) -> N
     With an ID, that session's phase is lit in the lifecycle.
     """
     from kcode_session_history._reports import edges
-    from kcode_session_history.domain.machines import BoxMachine, CommandMachine, LifecycleMachine
+    from kcode_session_history.machines import MACHINES
 
-    machine = {"lifecycle": LifecycleMachine, "command": CommandMachine, "box": BoxMachine}[name]
+    machine = MACHINES[name]
     phase = None
     if prefix is not None:
-        if machine is not LifecycleMachine:
+        if name != "lifecycle":
             raise click.UsageError("an ID goes only with the lifecycle machine")
         with working("Finding the session"), open_history(data) as history:
             phase = history.get(resolve_id(history, prefix)).phase

@@ -33,7 +33,6 @@ def import_(
     The store is made if it does not exist. For standard input, FILE is -.
     """
     from kcode_session_history import SessionHistory
-    from kcode_session_history.application.session import commit
     from kcode_session_history.importing.documents import read_document
 
     with working("Importing"):
@@ -42,7 +41,8 @@ def import_(
             # A rehearsal in memory, so that a bad file leaves nothing behind.
             with SessionHistory.in_memory() as rehearsal:
                 session = rehearsal.create_session(effective_context_tokens=context_tokens)
-                commit(session, document.add_to)
+                with session.batch() as batch:
+                    document.add_to(batch)
         except InvalidInputError as error:
             raise InvalidInputError(f"{getattr(file, 'name', '-')}: {error}") from None
         with SessionHistory.open(data) as history:

@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from kcode_session_history import __version__
 from kcode_session_history.http._answers import answer, refusal
-from kcode_session_history.http._guard import Guard, Policy
+from kcode_session_history.http._guard import Policy, RequestGuard
 from kcode_session_history.http._inspector import create_inspector
 from kcode_session_history.http._router import create_router
 from kcode_session_history.wiring import SessionHistory
@@ -40,7 +40,7 @@ def create_app(
     app.include_router(create_router(history, **settings))
     app.include_router(create_inspector(history), include_in_schema=False)
     app.add_route("/openapi.json", lambda _: answer(app.openapi()), include_in_schema=False)
-    app.add_middleware(Guard, policy=policy)
+    app.add_middleware(RequestGuard, policy=policy)
     if policy.origins:
         app.add_middleware(
             CORSMiddleware,

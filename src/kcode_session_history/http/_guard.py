@@ -69,7 +69,7 @@ class Policy:
         return matches and scheme.lower() == "bearer"
 
 
-class Guard:
+class RequestGuard:
     """Applies a policy before anything else sees a request."""
 
     def __init__(self, app: ASGIApp, policy: Policy) -> None:

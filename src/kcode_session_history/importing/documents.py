@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
-from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.application.batch import Batch
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.domain.messages.adding import add_message, as_json
 from kcode_session_history.domain.messages.formats.dialects import detect_format
 from kcode_session_history.domain.messages.parts import Path
 
@@ -44,14 +43,17 @@ class Document:
     def __len__(self) -> int:
         return len(self._found)
 
-    def add_to(self, draft: Draft) -> None:
+    def add_to(self, batch: Batch) -> None:
         """Add every message. A refusal names the line on which its message starts."""
         for number, found in enumerate(self._found, 1):
             try:
-                add_message(draft, as_json(found.message, "its value"), self.format)
+                batch.add_messages([found.message], format=self.format)
             except (InvalidInputError, ConflictError) as error:
                 offset = _descend(self._text, found.offset, found.path)
-                raise _bad(self._text, offset, f"message {number}: {error}") from None
+                problem = (
+                    str(error).removeprefix("messages[0]: ").replace("messages[0]", "its value", 1)
+                )
+                raise _bad(self._text, offset, f"message {number}: {problem}") from None
 
 
 def read_document(data: bytes, format: str | None = None) -> Document:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kcode_session_history.testing.control_scenarios import given_control as given_control
     from kcode_session_history.testing.disk_calls import Operation as Operation
     from kcode_session_history.testing.exhaustive import check_machines as check_machines
+    from kcode_session_history.testing.exhaustive.situations import Situation as Situation
     from kcode_session_history.testing.model.model_store import TRANSITIONS as TRANSITIONS
     from kcode_session_history.testing.plans import SessionPlan as SessionPlan
     from kcode_session_history.testing.scenarios import given_events as given_events
@@ -38,6 +39,7 @@ else:
         "SessionHistoryMachine": "stateful",
         "SessionPlan": "plans",
         "SimulatedDisk": "simulated_disk",
+        "Situation": "exhaustive",
         "Step": "control_scenarios",
         "StoreContract": "contract",
         "TRANSITIONS": "model.model_store",

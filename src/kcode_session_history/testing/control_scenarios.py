@@ -1,20 +1,18 @@
 """Given, when, then on the control aggregate (lifecycle, commands and stops), with no store."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kcode_session_history.domain import times
-from kcode_session_history.domain.chatend.metadata import SessionMetadata, kind_of
-from kcode_session_history.domain.control import checkpoints, commands, lifecycle, stops
-from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.domain.control.records import IngressFailure, SessionCommand, StopScope
-from kcode_session_history.domain.control.retry import RetryPolicy
-from kcode_session_history.domain.control.state import Change, Control, ControlEvent
-from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
+from kcode_session_history.domain.control import commands, lifecycle, stops
+from kcode_session_history.domain.control.decision import Decision, refusal
+from kcode_session_history.domain.control.policy import RetryPolicy, Rules
+from kcode_session_history.domain.control.records import IngressFailure
+from kcode_session_history.domain.control.state import Change, Control
 from kcode_session_history.domain.errors import NotFoundError, SessionHistoryError
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
 from kcode_session_history.testing.differences import require_error, require_same
+from kcode_session_history.testing.fake_surroundings import FakeSurroundings, evolved, first_record
 
 
 class Step:
@@ -33,131 +31,126 @@ def _as_step(step: Step | str) -> Step:
     return Step(step) if isinstance(step, str) else step
 
 
-class Steps:
-    """The calls on one control aggregate. `ours=False` makes one as a worker without the claim.
+class ControlPlayer:
+    """Plays steps on one control aggregate. Each public method but `take` is a step.
 
-    Commands and stops are named by their number, from 1.
+    Commands and stops are named by their number, from 1. With `ours=False`, a step comes from a
+    worker that does not hold the claim.
     """
 
     def __init__(self, policy: RetryPolicy) -> None:
-        self.clock, self._ids, self._policy = FakeClock(), RepeatableIds(), policy
-        self.control = Control(str(self._ids()))
+        self._clock, self._ids, self._rules = FakeClock(), RepeatableIds(), Rules(policy)
+        self._control = Control(str(self._ids()))
+        self._changes: list[Change] = []
 
     def take(self, step: Step) -> list[Change]:
-        """Decide on a call, and evolve the aggregate by its events."""
-        if step.name.startswith("_") or step.name == "take" or step.name not in vars(Steps):
+        """Decide on a step, and apply its changes."""
+        if step.name.startswith("_") or step.name == "take" or step.name not in vars(ControlPlayer):
             raise ValueError(f"there is no step named {step.name!r}")
-        subjects = getattr(self, step.name)(**step.keywords)
-        subjects = subjects if isinstance(subjects, list) else [subjects]
-        changes = list(map(Change, (step.name, "cancel_command"), subjects))
-        control, now = self.control, times.format_time(self.clock())
-        control.evolve(
-            ControlEvent(control.session_id, version, name, now, subject)
-            for version, (name, subject) in enumerate(changes, control.version + 1)
-        )
-        return changes
+        self._changes = []
+        getattr(self, step.name)(**step.keywords)
+        evolved(self._control, self._changes)
+        return self._changes
 
-    def wait(self, seconds: float = 15) -> object:
+    def wait(self, seconds: float = 15) -> None:
         """Let time pass. It is no event."""
-        self.clock.advance(seconds)
-        return []
+        self._clock.advance(seconds)
 
-    def start(self, session_type: str = "conversation") -> object:
+    def start(self, session_type: str = "conversation") -> None:
         """Begin as an active session."""
-        return self._begin("start", session_type)
+        self._begin("start", session_type)
 
-    def enqueue_ingress(self, session_type: str = "audio") -> object:
+    def enqueue_ingress(self, session_type: str = "audio") -> None:
         """Begin as a prepared source."""
-        return self._begin("enqueue_ingress", session_type)
+        self._begin("enqueue_ingress", session_type)
 
-    def checkpoint(self, state: Any, user_activity: bool = False, ours: bool = True) -> object:
+    def checkpoint(self, state: Any, user_activity: bool = False, ours: bool = True) -> None:
         """Save the caller's state."""
-        return lifecycle.checkpoint(*self._claimed(ours), state, user_activity)
+        lifecycle.checkpoint(self._decision(ours), state, user_activity)
 
-    def request_ingress(self, state: Any = None) -> object:
+    def request_ingress(self, state: Any = None) -> None:
         """End the session."""
-        return lifecycle.request_ingress(self.control.record, self.clock(), state)
+        lifecycle.request_ingress(self._decision(), state)
 
-    def start_ingress(self, lane_free: bool = True) -> object:
-        """Claim the lane."""
-        record = self.control.record
-        return lifecycle.start_ingress(record, self.clock(), lambda: "us", lane_free=lane_free)
+    def start_ingress(self, lane_free: bool = True) -> None:
+        """Claim the ingress."""
+        lifecycle.start_ingress(self._decision(), lane_free=lane_free)
 
-    def fail_ingress(self, retryable: bool = True, ours: bool = True, **failure: Any) -> object:
+    def fail_ingress(self, retryable: bool = True, ours: bool = True, **failure: Any) -> None:
         """Fail an attempt. Other keywords are those of `IngressFailure`."""
         diagnostic = IngressFailure(**{"stage": "commit", **failure})
-        return lifecycle.fail_ingress(*self._claimed(ours), diagnostic, retryable, self._policy)
+        lifecycle.fail_ingress(self._decision(ours), diagnostic, retryable)
 
-    def release_ingress(self, ours: bool = True) -> object:
+    def release_ingress(self, ours: bool = True) -> None:
         """Give the lane back."""
-        return lifecycle.release_ingress(*self._claimed(ours))
+        lifecycle.release_ingress(self._decision(ours))
 
-    def interrupted(self) -> object:
-        """Find that the claimer has died."""
-        return lifecycle.requeue_interrupted(self.control.record, self.clock(), self._policy)
+    def interrupted(self) -> None:
+        """Find that the worker has died."""
+        lifecycle.interrupt(self._decision(abandoned=True))
 
-    def retry_ingress(self, state: Any = None) -> object:
+    def retry_ingress(self, state: Any = None) -> None:
         """Retry by hand."""
-        return lifecycle.retry_ingress(self.control.record, self.clock(), state)
+        lifecycle.retry_ingress(self._decision(), state)
 
-    def complete(self, ours: bool = True) -> object:
+    def complete(self, ours: bool = True) -> None:
         """Complete the session."""
-        return lifecycle.complete(*self._claimed(ours))
+        lifecycle.complete(self._decision(ours, sealed=True))
 
-    def enqueue_command(self, kind: str = "message", payload: Any = None) -> object:
+    def enqueue_command(self, kind: str = "message", payload: Any = None) -> None:
         """Queue a command."""
         name = str(self._ids())
-        return commands.enqueue(self.control, self.clock(), name, name, kind, payload or {})
+        commands.enqueue(self._decision(), name, name, kind, payload or {})
 
-    def claim_command(self, number: int = 1, abandoned: bool = False) -> object:
-        """Claim a command. With `abandoned`, its last claimer is dead."""
-        command, holder = self._command(number, True)
-        holder = Holder.DEAD if abandoned else holder
-        return commands.claim(self.control, command, self.clock(), holder, lambda: "us")
+    def claim_command(self, number: int = 1, abandoned: bool = False) -> None:
+        """Claim a command. With `abandoned`, its last worker is dead."""
+        commands.claim(self._decision(abandoned=abandoned), self._command(number))
 
-    def release_command(self, number: int = 1, ours: bool = True) -> object:
+    def release_command(self, number: int = 1, ours: bool = True) -> None:
         """Give a command back."""
-        return commands.release(*self._command(number, ours))
+        commands.release(self._decision(ours), self._command(number))
 
-    def complete_command(self, number: int = 1, outcome: Any = None, ours: bool = True) -> object:
+    def fail_command(self, number: int = 1, error: str = "failed", ours: bool = True) -> None:
+        """Fail an attempt at a command."""
+        commands.fail(self._decision(ours), self._command(number), error)
+
+    def complete_command(self, number: int = 1, outcome: Any = None, ours: bool = True) -> None:
         """Record a command's outcome."""
-        command, holder = self._command(number, ours)
-        return commands.complete(command, self.clock(), holder, outcome)
+        commands.complete(self._decision(ours), self._command(number), outcome)
 
-    def request_stop(self, scope: str | None = None) -> object:
+    def request_stop(self, scope: str | None = None) -> None:
         """Ask for a stop. A `cancel_command` event may follow."""
-        name, asked = str(self._ids()), StopScope(scope) if scope else None
-        return list(filter(None, stops.request(self.control, self.clock(), name, name, asked)))
+        name = str(self._ids())
+        stops.request(self._decision(), name, name, scope)
 
-    def complete_stop(self, number: int = 1, outcome: Any = None) -> object:
+    def complete_stop(self, number: int = 1, outcome: Any = None) -> None:
         """Record a stop's outcome."""
-        return stops.complete(_numbered(self.control.stops, number), self.clock(), outcome)
+        stops.complete(self._decision(), _numbered(self._control.stops, number), outcome)
 
-    def _begin(self, trigger: str, session_type: str) -> object:
-        if self.control.exists:
-            raise lifecycle.refusal(self.control.session_id, self.control.record.phase, trigger)
-        kind, now = kind_of(session_type), times.format_time(self.clock())
-        metadata = SessionMetadata(self.control.session_id, kind, now, DEFAULT_CONTEXT_TOKENS)
-        state = checkpoints.first_state(metadata, session_type, {})
-        return lifecycle.begin(trigger, metadata, state, self.clock())
+    def _begin(self, trigger: str, session_type: str) -> None:
+        control = self._control
+        if control.exists:
+            raise refusal(control.session_id, control.record.phase, trigger)
+        record = first_record(trigger, control.session_id, session_type, self._clock())
+        self._changes = [Change(trigger, record)]
 
-    def _claimed(self, ours: bool) -> tuple[Any, Any, Holder]:
-        record = self.control.record
-        return record, self.clock(), _holder(record.claimed_by, ours)
+    def _decision(
+        self, ours: bool = True, abandoned: bool = False, sealed: bool = False
+    ) -> Decision:
+        name, alive = "us" if ours else "them", () if abandoned else ("us", "them")
+        world = FakeSurroundings(self._rules, name, alive, sealed)
+        decision = Decision(self._control, self._clock(), world)
+        self._changes = decision.changes
+        return decision
 
-    def _command(self, number: int, ours: bool) -> tuple[SessionCommand, Holder]:
-        command = _numbered(self.control.commands, number)
-        return command, _holder(command.claimed_by, ours)
+    def _command(self, number: int) -> str:
+        return _numbered(self._control.commands, number)
 
 
-def _holder(claimed_by: str | None, ours: bool) -> Holder:
-    return Holder.NOBODY if claimed_by is None else Holder.US if ours else Holder.ANOTHER
-
-
-def _numbered(items: dict[str, Any], number: int) -> Any:
+def _numbered(items: Collection[str], number: int) -> str:
     if not 1 <= number <= len(items):
         raise NotFoundError(f"there is no number {number} among {len(items)}")
-    return list(items.values())[number - 1]
+    return list(items)[number - 1]
 
 
 @dataclass(frozen=True)
@@ -197,7 +190,7 @@ class GivenControl:
 
     def when(self, name: str, **keywords: Any) -> ControlOutcome:
         """Make a call."""
-        steps = Steps(self.policy)
+        steps = ControlPlayer(self.policy)
         for step in self.past:
             steps.take(_as_step(step))
         try:

@@ -46,11 +46,16 @@ def os_error(code: int, path: str) -> OSError:
 class MemoryDisk(Disk):
     """A file system that knows what has been synced. Any number of threads may share it."""
 
-    def __init__(self) -> None:
-        self._nodes: Nodes = {ROOT: Directory({}, {})}
+    def __init__(self, nodes: Nodes | None = None) -> None:
+        self._nodes: Nodes = nodes or {ROOT: Directory({}, {})}
         self._open: dict[int, _Descriptor] = {}
         self._locks: dict[int, int] = {}
         self._turn = Condition()
+
+    def copy_nodes(self) -> Nodes:
+        """Return the files and directories as they are now."""
+        with self._turn:
+            return self._nodes.copy()
 
     def _before(self, operation: Operation) -> None:
         """See each call before it has any effect. An `OSError` from here is the call's."""

@@ -10,7 +10,7 @@ from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 
 @dataclass(frozen=True)
 class SessionPlan:
-    """What a session should hold. Each of `messages` becomes a pending `message` command."""
+    """What a session should hold. Each of `messages` becomes a `message` command."""
 
     phase: Phase = Phase.ACTIVE
     kind: SessionKind = SessionKind.CONVERSATION

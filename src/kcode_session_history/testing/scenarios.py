@@ -15,6 +15,7 @@ from kcode_session_history.chatend import (
     SessionMetadata,
 )
 from kcode_session_history.domain import times
+from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.checks import validating
@@ -44,6 +45,15 @@ class _StorelessLog:
         self.ledger.apply(draft.events)
         return result
 
+    def store(self, draft: Draft) -> None:
+        self.ledger.apply(draft.events)
+
+    def take_in_uploads(self) -> None:
+        pass
+
+    def check_gate(self, trigger: str) -> None:
+        pass
+
     def clock_text(self) -> str:
         return self.ledger.initial_metadata.created_at
 
@@ -65,9 +75,9 @@ class Outcome:
     result: object
     error: SessionHistoryError | None
     state: Chatend
-    _replay: Callable[[Sequence[EventKind]], Sequence[Event]]
+    _replay: Callable[[Sequence[EventKind | CustomEvent]], Sequence[Event]]
 
-    def then(self, *expected: EventKind) -> "Outcome":
+    def then(self, *expected: EventKind | CustomEvent) -> "Outcome":
         """Require exactly these new events, or with no arguments none."""
         __tracebackhide__ = True
         if self.error:
@@ -75,14 +85,18 @@ class Outcome:
         return self._require(expected)
 
     def then_raises(
-        self, error: type[SessionHistoryError], match: str = "", *, events: Sequence[EventKind] = ()
+        self,
+        error: type[SessionHistoryError],
+        match: str = "",
+        *,
+        events: Sequence[EventKind | CustomEvent] = (),
     ) -> "Outcome":
         """Require an error whose message has `match` in it, and no new events but `events`."""
         __tracebackhide__ = True
         require_error(self.error, error, match, [event.kind for event in self.events])
         return self._require(events)
 
-    def _require(self, expected: Sequence[EventKind]) -> "Outcome":
+    def _require(self, expected: Sequence[EventKind | CustomEvent]) -> "Outcome":
         __tracebackhide__ = True
         actual = [event.kind for event in self.events]
         # The IDs that follow from an event's position may be left out, as they may in `record`.
@@ -96,7 +110,7 @@ class Outcome:
 class Given:
     """A session's past. Each `when` starts from it afresh."""
 
-    past: Sequence[Event | EventKind]
+    past: Sequence[Event | EventKind | CustomEvent]
     metadata: SessionMetadata
 
     def when(self, call: Callable[[Session], object]) -> Outcome:
@@ -115,7 +129,7 @@ class Given:
             lambda more: self._session([*self.past, *more]).state.events[known:],
         )
 
-    def _session(self, events: Sequence[Event | EventKind]) -> Session:
+    def _session(self, events: Sequence[Event | EventKind | CustomEvent]) -> Session:
         session = Session(cast(StoredLog, _StorelessLog(self.metadata)), lambda _: None)
         for event in events:
             if isinstance(event, Event):
@@ -126,7 +140,7 @@ class Given:
 
 
 def given_events(
-    *past: Event | EventKind,
+    *past: Event | EventKind | CustomEvent,
     kind: SessionKind = SessionKind.CONVERSATION,
     effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
 ) -> Given:

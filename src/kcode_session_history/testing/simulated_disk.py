@@ -38,8 +38,8 @@ class SimulatedDisk(MemoryDisk):
     `seed` decides where writes tear, and which outcomes a sample has.
     """
 
-    def __init__(self, seed: int = 0) -> None:
-        super().__init__()
+    def __init__(self, seed: int = 0, nodes: Nodes | None = None) -> None:
+        super().__init__(nodes)
         self._seed = seed
         self._watchers: list[Callable[[Operation], None]] = []
 
@@ -52,7 +52,7 @@ class SimulatedDisk(MemoryDisk):
     def after_kill(self) -> "SimulatedDisk":
         """Kill every process: locks are freed, and what was not synced is visible but at risk."""
         with self._turn:
-            return self._holding(self._nodes.copy())
+            return self._holding(self.copy_nodes())
 
     def after_power_cut(self) -> "SimulatedDisk":
         """Cut the power, with one of the outcomes that can follow."""
@@ -71,7 +71,7 @@ class SimulatedDisk(MemoryDisk):
     def restore(self, other: "SimulatedDisk") -> None:
         """Take on a copy's files. To the histories open here, another process has changed them."""
         with self._turn:
-            self._nodes |= other._nodes
+            self._nodes |= other.copy_nodes()
 
     @contextmanager
     def watching(self, watcher: Callable[[Operation], None]) -> Iterator[None]:
@@ -131,6 +131,4 @@ class SimulatedDisk(MemoryDisk):
             watcher(operation)
 
     def _holding(self, nodes: Nodes) -> "SimulatedDisk":
-        disk = type(self)(self._seed)
-        disk._nodes = nodes
-        return disk
+        return type(self)(self._seed, nodes)

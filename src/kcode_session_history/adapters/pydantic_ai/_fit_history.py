@@ -11,12 +11,11 @@ from pydantic_core import to_json
 
 from kcode_session_history.adapters._conversations import summarizing_once
 from kcode_session_history.adapters.pydantic_ai import _entry_index, _skeletons
-from kcode_session_history.adapters.pydantic_ai._entry_index import Log
 from kcode_session_history.adapters.pydantic_ai._history_store import HistoryStore
 from kcode_session_history.adapters.pydantic_ai._skeletons import FORMAT, Json
 from kcode_session_history.aio import AsyncSummarizer
 from kcode_session_history.aio._threads import in_thread, in_waiting_thread
-from kcode_session_history.application.session import Session, commit
+from kcode_session_history.application.session import Session
 from kcode_session_history.domain.chatend.tokens import estimate_tokens
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.errors import InvalidInputError
@@ -61,16 +60,17 @@ class FitHistory(AbstractCapability[Any]):
                 return messages
 
             def fit(session: Session) -> list[Json]:
-                record, log = _entry_index.read_record(session), Log.of(session)
+                record, index = _entry_index.read_record(session), _entry_index.index_of(session)
                 head_id, wanted = record.head_id if record else None, list(items.values())
-                boxes = commit(session, lambda draft: log.show(draft, head_id, wanted))
+                with session.batch() as batch:
+                    boxes = index.show(batch, head_id, wanted)
                 session.fit(max(room, 1), format=FORMAT, summarize=summarize)
                 state = session.state
                 shown = dict(zip(state.stored_message_ids(), state.stored_messages(), strict=True))
                 return [shown[box_id] for box_id in boxes]
 
             name = ctx.conversation_id or str(ctx.run_id)
-            shown = self.store._conversations.use_or_start(name, fit)
+            shown = self.store.conversations.use_or_start(name, fit)
             return _shortened(messages, items, shown)
 
         run = in_waiting_thread if summarize else in_thread

@@ -15,11 +15,16 @@ from pydantic_ai.conversation_store import (
 
 from kcode_session_history.adapters._conversations import Conversations
 from kcode_session_history.adapters.pydantic_ai import _entry_index
-from kcode_session_history.adapters.pydantic_ai._entry_index import FRAMEWORK, Entry, Log
+from kcode_session_history.adapters.pydantic_ai._entry_index import (
+    FRAMEWORK,
+    EntryIndex,
+    SplitEntry,
+    index_of,
+)
 from kcode_session_history.aio import AsyncSessionHistory
 from kcode_session_history.aio._threads import in_thread
-from kcode_session_history.application.session import Session, commit
-from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.application.batch import Batch
+from kcode_session_history.application.session import Session
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.wiring import SessionHistory
 
@@ -42,16 +47,17 @@ class HistoryStore(ConversationStore):
         *,
         effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
     ) -> None:
-        self._conversations = Conversations(history, FRAMEWORK, effective_context_tokens)
+        self.conversations = Conversations(history, FRAMEWORK, effective_context_tokens)
+        """Maps conversation IDs to sessions. `FitHistory` shares it."""
 
     async def history_id(self, conversation_id: str) -> str | None:
         """Give a conversation's ID in the history, or `None` before its first write."""
-        return await in_thread(self._conversations.session_id, conversation_id)
+        return await in_thread(self.conversations.session_id, conversation_id)
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         """Get a conversation's record, or `None`."""
         _last_read.set(conversation_id)
-        return await in_thread(self._conversations.use, conversation_id, _entry_index.read_record)
+        return await in_thread(self.conversations.use, conversation_id, _entry_index.read_record)
 
     async def read_records(
         self, *, scope: str | None = None, limit: int | None = None
@@ -59,7 +65,7 @@ class HistoryStore(ConversationStore):
         """List records, the most recently saved first. It reads every conversation."""
 
         def read() -> list[ConversationRecord]:
-            records = filter(None, self._conversations.use_each(_entry_index.read_record))
+            records = filter(None, self.conversations.use_each(_entry_index.read_record))
             chosen = (record for record in records if scope in (None, record.scope))
             return sorted(chosen, key=lambda record: record.updated_at, reverse=True)[:limit]
 
@@ -94,11 +100,11 @@ class HistoryStore(ConversationStore):
             if expected_revision is None and record.forked_from is not None and record.forked_at:
                 new = self._find(record.forked_from, record.forked_at, None) + new
 
-            def decide(draft: Draft, log: Log, old: ConversationRecord | None) -> None:
-                log.move_to(draft, log.history(record.head_id, new=new))
+            def decide(batch: Batch, index: EntryIndex, old: ConversationRecord | None) -> None:
+                index.move_to(batch, index.history(record.head_id, new=new))
                 kept = old or record
                 _entry_index.note_record(
-                    draft, replace(record, title=kept.title, metadata=kept.metadata)
+                    batch, replace(record, title=kept.title, metadata=kept.metadata)
                 )
 
             self._change(record.conversation_id, expected_revision, decide)
@@ -118,10 +124,12 @@ class HistoryStore(ConversationStore):
     ) -> ConversationRecord:
         """Replace a record's title or metadata, and keep its revision."""
 
-        def decide(draft: Draft, log: Log, old: ConversationRecord | None) -> ConversationRecord:
+        def decide(
+            batch: Batch, index: EntryIndex, old: ConversationRecord | None
+        ) -> ConversationRecord:
             if old is None or any(getattr(old, key) != it for key, it in (expected or {}).items()):
                 raise ConversationConflict(conversation_id)
-            _entry_index.note_record(draft, record := replace(old, **details))
+            _entry_index.note_record(batch, record := replace(old, **details))
             return record
 
         return await in_thread(self._change, conversation_id, expected_revision, decide)
@@ -129,9 +137,9 @@ class HistoryStore(ConversationStore):
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
         """End a conversation, so that it no longer loads or lists. The log keeps its messages."""
 
-        def decide(draft: Draft, log: Log, old: ConversationRecord | None) -> None:
-            log.move_to(draft, [])
-            _entry_index.note_record(draft, None)
+        def decide(batch: Batch, index: EntryIndex, old: ConversationRecord | None) -> None:
+            index.move_to(batch, [])
+            _entry_index.note_record(batch, None)
 
         await in_thread(self._change, conversation_id, expected_revision, decide)
 
@@ -139,30 +147,32 @@ class HistoryStore(ConversationStore):
         self,
         conversation_id: str,
         revision: str | None,
-        decide: Callable[[Draft, Log, ConversationRecord | None], T],
+        decide: Callable[[Batch, EntryIndex, ConversationRecord | None], T],
     ) -> T:
         """Commit one batch, if the record has a revision."""
 
         def act(session: Session) -> tuple[T] | None:
-            old, log = _entry_index.read_record(session), Log.of(session)
-            # A refusal is committed too: like any decision, it stands only on the latest state.
-            matches = (old and old.revision) == revision
-            return commit(session, lambda draft: (decide(draft, log, old),) if matches else None)
+            old = _entry_index.read_record(session)
+            # The batch raises if the handle is behind, so a mismatch is one with the latest state.
+            with session.batch() as batch:
+                if (old and old.revision) != revision:
+                    return None
+                return (decide(batch, index_of(session), old),)
 
-        use = self._conversations.use_or_start if revision is None else self._conversations.use
+        use = self.conversations.use_or_start if revision is None else self.conversations.use
         if changed := use(conversation_id, act):
             return changed[0]
         raise ConversationConflict(conversation_id)
 
-    def _find(self, likely: str | None, head_id: str, limit: int | None) -> list[Entry]:
+    def _find(self, likely: str | None, head_id: str, limit: int | None) -> list[SplitEntry]:
         """Find the entries up to one. Only if they are not where expected is everything read."""
 
-        def look(session: Session) -> list[Entry] | None:
-            log = Log.of(session)
-            return log.history(head_id, limit) if head_id in log.entries else None
+        def look(session: Session) -> list[SplitEntry] | None:
+            index = index_of(session)
+            return index.history(head_id, limit) if head_id in index.entries else None
 
-        found = None if likely is None else self._conversations.use(likely, look)
-        found = found or next(filter(None, self._conversations.use_each(look)), None)
+        found = None if likely is None else self.conversations.use(likely, look)
+        found = found or next(filter(None, self.conversations.use_each(look)), None)
         if found is None:
             raise _entry_index.UnknownEntryError(head_id)
         return found

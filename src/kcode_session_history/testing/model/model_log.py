@@ -95,6 +95,16 @@ class ModelLog:
             case c.SourceTerminated():
                 self.terminated = True
 
+    def batch_start(self, idempotency_id: str | None = None, ending_at: int | None = None) -> int:
+        """Return the first event of the batch that has an ID or ends at an event, or else 0."""
+        for event in self.events:
+            match event.kind:
+                case c.Note(label="session-history.batch", value=dict(value)) if (
+                    value["idempotency_id"] == idempotency_id or event.id == ending_at
+                ):
+                    return int(value["first_event"])
+        return 0
+
     def items(self) -> list[str]:
         """Give the model input, but for its footer."""
         places = sorted((at, key) for key, box in self.boxes.items() for at in box.occurrences)

@@ -1,7 +1,7 @@
 """The model of one session's commands and stops, and of what its record says."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from kcode_session_history.domain.errors import ConflictError, NotFoundError
@@ -10,6 +10,10 @@ from kcode_session_history.testing.model.refusals import need
 
 DEAD = -1
 """Stands for a holder that died. A live one is a worker's number."""
+ATTEMPTS = 5
+DELAY = timedelta(seconds=15)
+ENDED = {"error": {"code": "session_ended"}}
+EXHAUSTED = {"error": {"code": "attempts_exhausted"}}
 
 
 @dataclass
@@ -25,6 +29,12 @@ class ModelCommand:
     cancel_requested: bool = False
     outcome: Any = None
     holder: int | None = None
+    attempts: int = 0
+    due_at: datetime | None = None
+
+    def end(self, outcome: Any) -> None:
+        """Give the command its outcome."""
+        self.status, self.holder, self.due_at, self.outcome = "complete", None, None, outcome
 
 
 @dataclass
@@ -55,6 +65,9 @@ class ModelSession:
     holder: int | None = None
     archive_id: str | None = None
     archived_elsewhere: bool = False
+    source_length: int | None = None
+    lost: dict[int, str | None] = field(default_factory=dict)
+    """The workers that have lost a claim, each with its command's ID, or `None` for the ingress."""
     log: ModelLog = field(default_factory=ModelLog)
     commands: list[ModelCommand] = field(default_factory=list)
     stops: list[ModelStop] = field(default_factory=list)
@@ -77,6 +90,36 @@ class ModelSession:
         """List the stops that are not complete."""
         return [stop for stop in self.stops if stop.status == "pending"]
 
+    @property
+    def turn_holder(self) -> int | None:
+        """The live worker that is processing a command."""
+        return next((it.holder for it in self.unfinished() if it.holder not in (None, DEAD)), None)
+
+    def need_writer(self, worker: int, only_reshapes: bool = False) -> None:
+        """Refuse a write to the log, unless the phase and the claims allow it."""
+        if self.phase == "active":
+            need(worker not in self.lost, "this worker has lost its claim")
+        elif not only_reshapes or self.phase == "ingress_in_progress":
+            need(worker in (self.holder, self.turn_holder), "the session has ended")
+
+    def forgive(self, worker: int) -> None:
+        """Forget a worker's lost claim, if its work is over."""
+        waiting: list[str | None] = [it.id for it in self.unfinished()[:1]]
+        if self.phase in ("ingress_pending", "ingress_in_progress"):
+            waiting.append(None)
+        if worker in self.lost and self.lost[worker] not in waiting:
+            del self.lost[worker]
+
+    def hopeless(self) -> list[ModelCommand]:
+        """List the commands that can never run again."""
+        idle = [it for it in self.unfinished() if it.holder in (None, DEAD)]
+        return [it for it in idle if self.phase != "active" or it.attempts >= ATTEMPTS]
+
+    def settle(self) -> None:
+        """Give those commands their outcome."""
+        for command in self.hopeless():
+            command.end(EXHAUSTED if command.attempts >= ATTEMPTS else ENDED)
+
     def enqueue_command(self, idempotency_id: str, kind: str, payload: Any) -> ModelCommand:
         """Queue a command, or find the one that this ID made."""
         need(self.live, "the session is complete")
@@ -84,28 +127,44 @@ class ModelSession:
             if command.idempotency_id == idempotency_id:
                 return command
         need(self.phase == "active", f"the session is {self.phase}")
+        need(not self.log.sealed, "the session is sealed")
         self.commands.append(ModelCommand(idempotency_id, len(self.commands) + 1, kind, payload))
         return self.commands[-1]
 
-    def claim_command(self, command: ModelCommand, worker: int) -> None:
+    def claim_command(self, command: ModelCommand, worker: int, now: datetime) -> None:
         """Take the head of the queue."""
         self._need_records()
-        need(self.unfinished()[:1] == [command], "it is not the earliest unfinished command")
+        hopeless = self.hopeless()
+        if command.status == "complete" or command in hopeless:
+            self.settle()
+            need(False, "it is complete")
+        queue = [it for it in self.unfinished() if it not in hopeless]
+        need(queue[0] is command, "it is not the earliest unfinished command")
         need(command.holder in (None, DEAD), "its claim is live")
-        command.status, command.holder = "processing", worker
+        need((command.due_at or now) <= now, "it is waiting to be retried")
+        self.settle()
+        self.lost.pop(worker, None)
+        command.status, command.holder, command.due_at = "processing", worker, None
+        command.attempts += 1
 
     def release_command(self, command: ModelCommand, worker: int) -> None:
         """Give a claim back."""
-        self._need_records()
-        need(command.holder == worker, "this worker has not claimed it")
-        command.status, command.holder = "pending", None
+        self._give_back(command, worker)
+        command.attempts -= 1
+        self.settle()
+
+    def fail_command(self, command: ModelCommand, worker: int, error: str, now: datetime) -> None:
+        """Count a failed attempt."""
+        self._give_back(command, worker)
+        command.due_at = now + DELAY if command.attempts > 1 else None
+        self.settle()
 
     def complete_command(self, command: ModelCommand, worker: int, outcome: Any) -> None:
         """Record the first outcome."""
         self._need_records()
-        if command.status != "complete":
+        if command.status != "complete" or self.lost.get(worker) == command.id:
             need(command.holder == worker, "this worker has not claimed it")
-            command.status, command.holder, command.outcome = "complete", None, outcome
+            command.end(outcome)
 
     def request_stop(self, idempotency_id: str, scope: str | None) -> ModelStop:
         """Ask for a stop, or find the one that this ID made."""
@@ -124,6 +183,11 @@ class ModelSession:
         self._need_records()
         if stop.status == "pending":
             stop.status, stop.outcome = "complete", outcome
+
+    def _give_back(self, command: ModelCommand, worker: int) -> None:
+        self._need_records()
+        need(command.holder == worker, "this worker has not claimed it")
+        command.status, command.holder = "pending", None
 
     def _default_scope(self) -> str:
         if self.phase == "active" and self.type in ("conversation", "telegram", "telegram-group"):

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
-from kcode_session_history.testing.model.model_session import DEAD, ModelSession
+from kcode_session_history.testing.model.model_session import (
+    ATTEMPTS,
+    DEAD,
+    DELAY,
+    ENDED,
+    ModelSession,
+)
 from kcode_session_history.testing.model.refusals import need
-
-ATTEMPTS = 5
-DELAY = timedelta(seconds=15)
 
 TRANSITIONS = {
     "start": ("new", "active"),
@@ -34,7 +37,8 @@ TRANSITIONS = {
 class Model:
     """What a store should hold. `transitions` counts each of `TRANSITIONS` as it is taken."""
 
-    def __init__(self, clock: Callable[[], datetime]) -> None:
+    def __init__(self, clock: Callable[[], datetime], lanes: int = 1) -> None:
+        self.lanes = lanes
         self.sessions: list[ModelSession] = []
         self.replays: dict[tuple[str, str], ModelSession] = {}
         self.transitions: Counter[str] = Counter()
@@ -54,40 +58,46 @@ class Model:
         self._take(transition, session)
         return session
 
-    def claimed(self) -> ModelSession | None:
-        """Give the session that has the writer lane."""
-        return next((it for it in self.sessions if it.holder is not None), None)
+    def busy(self) -> list[ModelSession]:
+        """List the sessions that take up a writer lane."""
+        return [it for it in self.sessions if it.holder not in (None, DEAD)]
 
     def due(self, session: ModelSession) -> bool:
         """Tell whether a session is waiting for nothing but the lane."""
-        now = self._clock()
-        return session.phase == "ingress_pending" and (session.due_at or now) <= now
+        now, is_pending = self._clock(), session.phase == "ingress_pending"
+        return is_pending and (session.due_at or now) <= now and session.turn_holder is None
 
     def next_ingress(self, worker: int) -> ModelSession | None:
-        """Give a worker's next work."""
-        if claimed := self.claimed():
-            return claimed if claimed.holder in (worker, DEAD) else None
-        due = filter(self.due, self.sessions)
-        return min(due, key=lambda session: (session.updated_at, session.id), default=None)
+        """Return a worker's next work."""
+        by_age = sorted(self.sessions, key=lambda session: (session.updated_at, session.id))
+        ours = [it for it in by_age if it.holder == worker]
+        free = [it for it in by_age if it.holder == DEAD] + [*filter(self.due, by_age)]
+        return next(iter(ours if len(self.busy()) >= self.lanes else free + ours), None)
 
     def checkpoint(self, session: ModelSession, worker: int, state: dict[str, Any]) -> None:
         """Replace the caller's state."""
         need(session.live, "the session is complete")
         need(session.holder in (None, worker), "the claim is not this worker's")
+        need(worker not in session.lost or session.phase == "ingress_failed", "its claim is lost")
+        if session.due_at and session.due_at <= self._clock():
+            session.due_at = None
         session.state = state
         self._touch(session)
 
     def request_ingress(self, session: ModelSession, worker: int) -> None:
         """End a session."""
+        need(worker not in session.lost, "this worker has lost its claim")
         self._take("request_ingress", session)
+        session.settle()
 
     def start_ingress(self, session: ModelSession, worker: int) -> None:
-        """Claim the lane."""
-        self._need_lane()
+        """Claim a lane."""
+        need(len(self.busy()) < self.lanes, "every lane is taken")
         need(session.holder == DEAD or self.due(session), "the session is not due")
         self.start_up()
-        self._take("start_ingress", session)
-        session.holder = worker
+        self._claim(session, worker)
+        if session.source_length is None:
+            session.source_length = len(session.log.events)
 
     def fail_ingress(
         self,
@@ -116,7 +126,6 @@ class Model:
         """Give the lane back."""
         need(session.holder == worker, "this worker has not claimed it")
         self._take(why, session)
-        session.deaths = 0
 
     def retry_ingress(self, session: ModelSession, worker: int) -> None:
         """Grant a fresh budget."""
@@ -126,6 +135,8 @@ class Model:
     def complete(self, session: ModelSession, worker: int) -> None:
         """Repair, seal and archive a session."""
         if session.phase == "active" and session.autonomous:
+            need(worker not in session.lost, "this worker has lost its claim")
+            need(session.turn_holder in (None, worker), "another worker is processing a command")
             self._take("complete without ingress", session)
         else:
             need(session.holder == worker, "this worker has not claimed it")
@@ -133,14 +144,20 @@ class Model:
         for kind in session.log.repair_unfinished_tools():
             session.log.append(kind, self.now_text())
         session.log.sealed = True
+        session.settle()
+        for command in session.unfinished():
+            command.end(ENDED)
+        for stop in session.pending_stops():
+            stop.status, stop.outcome = "complete", ENDED
 
     def finish(self, session: ModelSession, worker: int, timeout: float) -> None:
         """End, claim and complete a session."""
-        self._need_lane()
         if session.phase == "active":
             need(not session.unfinished(), "a command is unfinished")
             self.request_ingress(session, worker)
-        self.start_ingress(session, worker)
+        need(session.holder == DEAD or self.due(session), "the session is not due")
+        self._requeue(session)
+        self._claim(session, worker)
         self.complete(session, worker)
 
     def close(self, worker: int) -> None:
@@ -151,6 +168,7 @@ class Model:
             for command in session.commands:
                 if command.holder == worker:
                     session.release_command(command, worker)
+            session.lost.pop(worker, None)
 
     def die(self, worker: int) -> None:
         """Leave all of a worker's claims behind."""
@@ -160,20 +178,36 @@ class Model:
             for command in session.commands:
                 if command.holder == worker:
                     command.holder = DEAD
+            session.lost.pop(worker, None)
+
+    def time_out(self) -> None:
+        """Let every claim time out. Its holder lives on, and has lost it."""
+        for session in self.live():
+            if session.holder is not None and session.holder != DEAD:
+                session.lost[session.holder], session.holder = None, DEAD
+            for command in session.commands:
+                if command.holder is not None and command.holder != DEAD:
+                    session.lost[command.holder], command.holder = command.id, DEAD
 
     def start_up(self) -> None:
-        """Free the lane, if its holder is dead."""
-        if (session := self.claimed()) and session.holder == DEAD:
+        """Free the lanes whose holders are dead."""
+        for session in self.live():
+            self._requeue(session)
+
+    def _claim(self, session: ModelSession, worker: int) -> None:
+        self._take("start_ingress", session)
+        session.settle()
+        session.holder = worker
+        session.lost.pop(worker, None)
+
+    def _requeue(self, session: ModelSession) -> None:
+        if session.holder == DEAD:
             session.deaths += 1
             if session.deaths < ATTEMPTS:
                 self._take("claimer died", session)
             else:
                 self._take("fifth death", session)
                 self._count_failure(session, "interrupted")
-
-    def _need_lane(self) -> None:
-        claimed = self.claimed()
-        need(claimed is None or claimed.holder == DEAD, "the writer lane is taken")
 
     def _count_failure(self, session: ModelSession, diagnostic: str) -> None:
         session.failures += 1

@@ -6,6 +6,8 @@ from datetime import datetime
 
 from kcode_session_history import SessionHistory
 from kcode_session_history.chatend import PendingKind
+from kcode_session_history.domain.control.claims import Claim
+from kcode_session_history.domain.times import parse
 from kcode_session_history.testing.model.model_session import ModelCommand, ModelSession, ModelStop
 from kcode_session_history.testing.stateful.comparing import (
     COMMAND_FIELDS,
@@ -32,6 +34,8 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
 
         It still fails if a session is lost, an event is rewritten, or the lane is claimed twice.
         """
+        if any(worker in session.lost for session in self.model.live()):
+            self.restart(worker)  # The model could not tell which lost claims your code clears.
         history = self._worker(worker)
         claims = self._claims()
         try:
@@ -41,12 +45,12 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
             self._handles.clear()
             self._take_in(worker, kept)
 
-    def _claims(self) -> dict[str, str]:
-        """Give the claimant of each session and command that has one."""
+    def _claims(self) -> dict[str, Claim]:
+        """Return the claim of each session and command that has one."""
         records = [row.record for row in self.reader.summaries() if row.record]
-        claims = {it.id: it.claimed_by for it in records if it.claimed_by}
+        claims = {it.id: claim for it in records if (claim := Claim.on(it))}
         return claims | {
-            it.id: it.claimed_by for it in self.reader.command_heads() if it.claimed_by
+            it.id: claim for it in self.reader.command_heads() if (claim := Claim.on(it))
         }
 
     def _take_in(self, worker: int, kept_claims: set[str]) -> None:
@@ -60,8 +64,8 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
             holders = {it.id: it.holder for it in session.commands} | {session.id: session.holder}
             kept = {name: holder for name, holder in holders.items() if name in kept_claims}
             self._take_in_session(session, kept, worker)
-        claimed = [session.id for session in self.model.sessions if session.holder is not None]
-        assert len(claimed) <= 1, f"the writer lane is claimed for each of {claimed}"
+        claimed = [session.id for session in self.model.busy()]
+        assert len(claimed) <= self.ingress_lanes, f"a writer lane is claimed for each of {claimed}"
 
     def _take_in_session(
         self, session: ModelSession, holders: dict[str, int | None], worker: int
@@ -74,6 +78,7 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
             ModelCommand(
                 **fields_of(command, COMMAND_FIELDS),
                 holder=holders.get(command.id, worker) if command.claimed_by else None,
+                due_at=parse(command.next_attempt_at or ""),
             )
             for command in self.reader.commands(session.id)
         ]

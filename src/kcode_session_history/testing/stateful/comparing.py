@@ -22,6 +22,7 @@ COMMAND_FIELDS = (
     "status",
     "cancel_requested",
     "outcome",
+    "attempts",
 )
 STOP_FIELDS = ("idempotency_id", "scope", "id", "status", "outcome")
 _LIBRARY_KEYS = {
@@ -36,8 +37,12 @@ _LIBRARY_KEYS = {
 
 
 def fields_of(subject: object, names: Iterable[str]) -> dict[str, Any]:
-    """Give some attributes by name."""
-    return {name: getattr(subject, name) for name in names}
+    """Return some attributes by name. Of an outcome that the library made, only the code counts."""
+    fields = {name: getattr(subject, name) for name in names}
+    match fields:
+        case {"outcome": {"error": {"code": code}}}:
+            fields["outcome"] = {"error": {"code": code}}
+    return fields
 
 
 def described_by(record: SessionRecord) -> dict[str, Any]:
@@ -52,6 +57,7 @@ def described_by(record: SessionRecord) -> dict[str, Any]:
         "version": record.version,
         "state": {key: item for key, item in record.state.items() if key not in _LIBRARY_KEYS},
         "failures": record.ingress_failure_count,
+        "source_length": record.source_length,
         "deaths": record.ingress_interruptions,
         "diagnostics": [
             "interrupted" if failure.code == "interrupted" else failure.message

@@ -9,14 +9,13 @@ from hypothesis.stateful import initialize, precondition, rule
 from kcode_session_history import CompletionReceipt, Created, SessionRecord
 from kcode_session_history.testing import strategies
 from kcode_session_history.testing.differences import require_same
-from kcode_session_history.testing.model.model_session import ModelSession
-from kcode_session_history.testing.model.model_store import ATTEMPTS, DELAY
+from kcode_session_history.testing.model.model_session import ATTEMPTS, DEAD, DELAY, ModelSession
 from kcode_session_history.testing.model.refusals import need
 from kcode_session_history.testing.stateful import comparing
 from kcode_session_history.testing.stateful.two_workers import (
     MOSTLY,
     WORKERS,
-    Workers,
+    TwoWorkers,
     both,
     sessions,
 )
@@ -25,7 +24,8 @@ CONTEXT_TOKENS = 100_000
 
 _KEYS = st.sampled_from("abcdefgh")
 _TYPES = st.sampled_from(["conversation", "free-time", "wakeup", "telegram"])
-_VERSIONS = st.sampled_from(["unchecked", "current", "current", "stale"])
+_VERSIONS = st.sampled_from(["unchecked", "current", "current", "stale", "guarded"])
+_FORGIVING = ("request_ingress", "retry_ingress", "finish", "complete")
 _ENDINGS = ["release", "restart", "refused", "input_too_large"]
 _BEFORE = [None, None, "alone", "five failures", *_ENDINGS]
 _TIMES = st.sampled_from([1, 2, ATTEMPTS - 1, ATTEMPTS, ATTEMPTS])
@@ -35,12 +35,23 @@ _WAITING = sessions(lambda session: session.phase in ("ingress_pending", "ingres
 _NOT_FAILED = sessions(lambda session: session.phase != "ingress_failed")
 
 
-def _has_room(machine: Workers) -> bool:
+_SURE_OF_INGRESS = ("active", "ingress_in_progress", "ingress_failed")
+
+
+def _conversation_length(session: ModelSession) -> int:
+    events = session.log.events[: session.source_length]
+    marks = ("source_terminated", "history_ingress_started")
+    while session.phase != "active" and events and events[-1].kind.type in marks:
+        events.pop()
+    return len(events)
+
+
+def _has_room(machine: TwoWorkers) -> bool:
     # With many sessions, no one of them would get far.
     return len(machine.model.live()) < 4
 
 
-class LifecycleRules(Workers):
+class LifecycleRules(TwoWorkers):
     """Every trigger, from either worker, in any phase."""
 
     @initialize(session_type=_TYPES, before=st.sampled_from(_BEFORE))
@@ -94,15 +105,21 @@ class LifecycleRules(Workers):
             require_same("the source", texts, [text])
 
     @precondition(_has_room)
-    @rule(worker=WORKERS, session=sessions(lambda it: it.log.events), dropped=st.integers(0, 2))
-    def fork(self, worker: int, session: int, dropped: int) -> None:
-        """Copy a session, but for its last few events."""
+    @rule(
+        worker=WORKERS,
+        session=sessions(lambda it: it.log.events),
+        dropped=st.none() | st.integers(0, 2),
+    )
+    def fork(self, worker: int, session: int, dropped: int | None) -> None:
+        """Copy a session, but for its last few events, or with `None` but for its ingress."""
         source = self._session(session)
-        if source.archived_elsewhere:
+        if source.archived_elsewhere or (dropped is None and source.phase not in _SURE_OF_INGRESS):
             return
-        at = max(len(source.log.events) - dropped, 0)
-        with self._worker(worker).fork(source.id, at=at) as made:
+        asked = None if dropped is None else max(len(source.log.events) - dropped, 0)
+        with self._worker(worker).fork(source.id, at=asked) as made:
             record = self.reader.get(made.id)
+        at = _conversation_length(source) if asked is None else asked
+        at += 0 < source.log.batch_start(ending_at=at + 1) <= at and asked is not None
         copy = self.model.begin("start", record.id, record.state["sessionType"])
         for event in source.log.events[:at]:
             copy.log.append(event.kind, event.recorded_at)
@@ -238,14 +255,26 @@ class LifecycleRules(Workers):
         self, name: str, worker: int, number: int, version: str | None, **arguments: Any
     ) -> None:
         history, session = self._worker(worker), self._session(number)
-        versions = {"unchecked": None, "current": session.version, "stale": session.version - 1}
-        check = {} if version is None else {"expected_version": versions[version]}
+        versions = {"current": session.version, "stale": session.version - 1}
+        check = {} if version is None else {"expected_version": versions.get(version)}
+        # The death that parks a session is recorded before any guard is asked.
+        is_guarded = version == "guarded" and session.holder != DEAD
+
+        def call() -> object:
+            self._guards_refuse = is_guarded
+            try:
+                return getattr(history, name)(session.id, **arguments, **check)
+            finally:
+                self._guards_refuse = False
 
         def predict() -> None:
             need(version != "stale", "the version is stale")
+            if name in _FORGIVING:
+                session.forgive(worker)
+            need(not is_guarded, "a guard refuses")
             getattr(self.model, name)(session, worker, **deepcopy(arguments))
 
-        match both(predict, lambda: getattr(history, name)(session.id, **arguments, **check)):
+        match both(predict, call):
             case _, SessionRecord() as record:
                 comparing.check_record(record, session)
             case _, CompletionReceipt() as receipt:

@@ -1,5 +1,6 @@
 """The rules that write to a session's log: boxes, tools, objects and the seal."""
 
+from contextlib import suppress
 from typing import Any
 
 from hypothesis import strategies as st
@@ -9,14 +10,13 @@ from kcode_session_history import ConflictError, NotFoundError, Session
 from kcode_session_history import chatend as c
 from kcode_session_history.testing import strategies
 from kcode_session_history.testing.differences import require_same
-from kcode_session_history.testing.model.model_log import ModelLog
 from kcode_session_history.testing.model.model_session import ModelSession
 from kcode_session_history.testing.model.refusals import RefusedError, need
 from kcode_session_history.testing.stateful import comparing
 from kcode_session_history.testing.stateful.two_workers import (
     MOSTLY,
     WORKERS,
-    Workers,
+    TwoWorkers,
     both,
     must_refuse,
     sessions,
@@ -30,6 +30,7 @@ _BOXES = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 4, None])
 _ALIKE = [1, 1.0, True, {"a": 1, "b": 2}, {"b": 2, "a": 1}]
 _CONTENTS = st.sampled_from([c.BoxContent("same", metadata=it) for it in _ALIKE])
 _CONTENTS |= strategies.box_contents()
+_RESHAPING = ("box_dehydrated", "box_summarized", "box_rehydrated", "capacity_error")
 _TOOLS = st.sampled_from(["editor", "browser"])
 _CALLS = {
     "tool_instance": _TOOLS,
@@ -42,7 +43,7 @@ _SLOTS = st.lists(
 )
 
 
-class LogRules(Workers):
+class LogRules(TwoWorkers):
     """Each worker keeps a handle of each session, so that handles fall behind."""
 
     @rule(
@@ -148,6 +149,41 @@ class LogRules(Workers):
         else:
             self._write(worker, session, "record", kind)
 
+    @rule(worker=WORKERS, session=_OPEN, key=st.sampled_from("ab"), abandoned=st.booleans())
+    def write_batch(self, worker: int, session: int, key: str, abandoned: bool) -> None:
+        """Create and hide a box in one batch, once for each ID. An exception abandons both."""
+        subject = self._session(session)
+        log, content = subject.log, c.BoxContent("in a batch")
+        if (handle := self._handle(worker, subject)) is None:
+            return
+        first = log.batch_start(key) or log.next_id
+        writes = first == log.next_id and not abandoned
+
+        def predict() -> None:
+            if writes:
+                need(not log.sealed, "the session is sealed")
+                subject.need_writer(worker)
+
+        def call() -> None:
+            with suppress(InterruptedError), handle.batch(key) as batch:
+                box_id = batch.create_box("Page", c.BoxOwner.USER, content)
+                require_same(
+                    "the IDs", [box_id, *batch.dehydrate_boxes([box_id])], [first, first + 1]
+                )
+                if abandoned:
+                    raise InterruptedError
+
+        if both(predict, call) and writes:
+            end = c.Note(
+                label="session-history.batch", value={"idempotency_id": key, "first_event": first}
+            )
+            for kind in (
+                *log.create_box("Page", c.BoxOwner.USER, content),
+                c.BoxDehydrated(box_id=first),
+                end,
+            ):
+                log.append(kind, self.model.now_text())
+
     @rule(worker=WORKERS, session=_OPEN, data=st.binary(max_size=16), upload=st.booleans())
     def stage_object(self, worker: int, session: int, data: bytes, upload: bool) -> None:
         """Store an object, as an upload or through a handle."""
@@ -158,6 +194,9 @@ class LogRules(Workers):
             need(not subject.log.sealed, "the session is sealed")
             need(handle or subject.phase == "active", f"the session is {subject.phase}")
             need(handle or not subject.unfinished(), "a command is unfinished")
+            if handle is None:
+                subject.forgive(worker)
+            subject.need_writer(worker)
             return subject.log.allocation(c.PendingKind.OBJECT)
 
         def call() -> c.PendingId:
@@ -177,7 +216,13 @@ class LogRules(Workers):
         """End a log."""
         subject = self._session(session)
         handle = self._handle(worker, subject)
-        if handle and both(lambda: need(not subject.log.calls, "a call is open"), handle.seal):
+
+        def predict() -> None:
+            if not subject.log.sealed:
+                subject.need_writer(worker)
+                need(not subject.log.calls, "a call is open")
+
+        if handle and both(predict, handle.seal):
             subject.log.sealed = True
 
     def _provide_boxes(self, worker: int, session: int) -> None:
@@ -200,6 +245,7 @@ class LogRules(Workers):
             return None
         if handle is None:
             handle = self._handles[key] = history.open_session(session.id)
+            session.forgive(worker)
         # An upload has no time, and passes nobody.
         elif any(event.recorded_at for event in session.log.events[handle.state.next_id - 1 :]):
             with must_refuse(RefusedError("another handle has written")):
@@ -214,7 +260,7 @@ class LogRules(Workers):
         log, first = session.log, session.log.next_id
         if (handle := self._handle(worker, session)) and (
             answers := both(
-                lambda: _decide(log, name, given, options),
+                lambda: _decide(session, worker, name, given, options),
                 lambda: getattr(handle, name)(*given, **options),
             )
         ):
@@ -229,11 +275,16 @@ class LogRules(Workers):
                 comparing.check_state(handle.state, log)
 
 
-def _decide(log: ModelLog, name: str, given: Any, options: Any) -> list[c.EventKind]:
+def _decide(
+    session: ModelSession, worker: int, name: str, given: Any, options: Any
+) -> list[c.EventKind]:
+    log = session.log
     try:
         kinds: list[c.EventKind] = getattr(log, name)(*given, **options)
     except RefusedError as refusal:
         refusal.errors += (ConflictError,) * log.sealed
         raise
     need(not log.sealed, "the session is sealed")
+    if kinds:
+        session.need_writer(worker, all(kind.type in _RESHAPING for kind in kinds))
     return kinds

@@ -9,11 +9,12 @@ from hypothesis.stateful import precondition, rule
 from kcode_session_history import StopScope
 from kcode_session_history.testing import strategies
 from kcode_session_history.testing.differences import require_same
+from kcode_session_history.testing.model.model_session import ATTEMPTS, DELAY
 from kcode_session_history.testing.stateful.comparing import COMMAND_FIELDS, STOP_FIELDS, check_each
 from kcode_session_history.testing.stateful.two_workers import (
     MOSTLY,
     WORKERS,
-    Workers,
+    TwoWorkers,
     both,
     sessions,
 )
@@ -27,11 +28,11 @@ _OFFSETS = st.sampled_from([0, 0, 0, 1, -1])
 """How far from the head of its queue a command or a stop is."""
 
 
-def _has_commands(machine: Workers) -> bool:
+def _has_commands(machine: TwoWorkers) -> bool:
     return any(session.commands for session in machine.model.sessions)
 
 
-class QueueRules(Workers):
+class QueueRules(TwoWorkers):
     """Queues, claims and completes, in order and out of it."""
 
     @rule(
@@ -65,6 +66,37 @@ class QueueRules(Workers):
         self._command(
             "complete_command", session, offset, lambda held: int((held == 1) == holder), outcome
         )
+
+    @precondition(_has_commands)
+    @rule(
+        worker=WORKERS,
+        session=_QUEUED,
+        killed=st.booleans(),
+        times=st.sampled_from([1, 2, ATTEMPTS]),
+    )
+    def keep_failing_a_command(self, worker: int, session: int, killed: bool, times: int) -> None:
+        """Fail a command several times or die on it, and leave it with no wait ahead of it."""
+        for _ in range(times):
+            self.claim_command(worker, session, 0)
+            if killed:
+                self.kill(worker)
+            else:
+                self._command("fail_command", session, 0, lambda _: worker, "failed")
+                self.claim_command(worker, session, 0)
+                self.release_command(session, 0, True)
+                self.clock.advance(DELAY)
+        self.claim_command(worker, session, 0)
+
+    @rule(worker=WORKERS)
+    def poll_commands(self, worker: int) -> None:
+        """Ask which commands can be claimed."""
+        found, now = {it.id for it in self._worker(worker).claimable_commands()}, self.clock()
+        expected = set()
+        for session in self.model.live():
+            if session.turn_holder is None:
+                session.settle()
+                expected |= {it.id for it in session.unfinished()[:1] if (it.due_at or now) <= now}
+        require_same("the claimable commands", sorted(found), sorted(expected))
 
     @precondition(_has_commands)
     @rule(worker=WORKERS, session=_QUEUED, outcome=_JSON)
@@ -132,8 +164,9 @@ class QueueRules(Workers):
         if commands := session.commands:
             command = commands[(offset - len(session.unfinished())) % len(commands)]
             history = self._worker(worker := by(command.holder))
+            now = [self.clock()] if name in ("claim_command", "fail_command") else []
             if answers := both(
-                lambda: getattr(session, name)(command, worker, *arguments),
+                lambda: getattr(session, name)(command, worker, *arguments, *now),
                 lambda: getattr(history, name)(command.id, *arguments),
             ):
                 check_each(f"the answer to {name}", COMMAND_FIELDS, [answers[1]], [command])

@@ -1,13 +1,15 @@
 """What all rules share: the store, its workers, the model, and the invariant."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from kcode_session_history import Session, SessionHistory
+from kcode_session_history.domain.control.policy import GUARDED_TRIGGERS
 from kcode_session_history.stores import Store
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
 from kcode_session_history.testing.connections import Connect, memory_store
@@ -15,8 +17,11 @@ from kcode_session_history.testing.model.model_session import ModelSession
 from kcode_session_history.testing.model.model_store import Model
 from kcode_session_history.testing.model.refusals import RefusedError
 from kcode_session_history.testing.stateful import comparing
+from kcode_session_history.wiring import Settings
 
 T = TypeVar("T")
+
+_TIMEOUT = timedelta(days=1000)  # So long that only `time_out` lets it pass.
 
 WORKERS = st.sampled_from([0, 1])
 MOSTLY = st.sampled_from([True, True, True, False])
@@ -34,22 +39,29 @@ def sessions(suits: Callable[[ModelSession], object]) -> st.SearchStrategy[int]:
     return number()
 
 
-class Workers(RuleBasedStateMachine):
+class TwoWorkers(RuleBasedStateMachine):
     """Two workers on one store, each like a process of its own, and a reader that checks them."""
+
+    ingress_lanes = 1
+    """Set this in a subclass to try more lanes."""
 
     def __init__(self) -> None:
         super().__init__()
         self.clock = FakeClock()
         self.ids = RepeatableIds()
-        self.model = Model(self.clock)
+        self.model = Model(self.clock, self.ingress_lanes)
         self._open: dict[int, tuple[SessionHistory, Store]] = {}
         self._handles: dict[tuple[int, str], Session] = {}
+        self._guards_refuse = False
+        self._settings: Settings = {"clock": self.clock, "ingress_lanes": self.ingress_lanes}
         self._touched: dict[str, ModelSession] = {}
         with ExitStack() as stack:
             self._connect = stack.enter_context(self.new_store())
             stack.callback(self._disconnect_all)
+            with closing(self._connect()) as store:
+                self._settings["claim_timeout"] = _TIMEOUT if store.logs.checks_fences else None
             self._worker(0)
-            self.reader = SessionHistory(self._connect(read_only=True), clock=self.clock)
+            self.reader = SessionHistory(self._connect(read_only=True), **self._settings)
             """A read-only history, for invariants."""
             stack.enter_context(self.reader)
             self._cleanup = stack.pop_all()
@@ -74,6 +86,13 @@ class Workers(RuleBasedStateMachine):
         """Let time pass, or set the clock back."""
         self.clock.advance(seconds)
 
+    @precondition(lambda self: self._settings["claim_timeout"])
+    @rule()
+    def time_out(self) -> None:
+        """Let so much time pass that every claim times out."""
+        self.clock.advance(2 * _TIMEOUT)
+        self.model.time_out()
+
     @rule(worker=WORKERS)
     def restart(self, worker: int) -> None:
         """Close a worker and open it again. It must then read every session back."""
@@ -93,7 +112,9 @@ class Workers(RuleBasedStateMachine):
     def _worker(self, number: int) -> SessionHistory:
         if number not in self._open:
             store = self._connect()
-            self._open[number] = SessionHistory(store, clock=self.clock, ids=self.ids), store
+            guards = dict.fromkeys(GUARDED_TRIGGERS, lambda _: not self._guards_refuse)
+            settings: Settings = {**self._settings, "ids": self.ids, "guards": guards}
+            self._open[number] = SessionHistory(store, **settings), store
             self.model.start_up()
         return self._open[number][0]
 

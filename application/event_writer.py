@@ -1,0 +1,198 @@
+"""The calls that only write events. A `Session` and a `Batch` both have them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Any, TypeAlias, TypeVar
+
+from kcode_session_history.application.repositories.stored_log import StoredLog
+from kcode_session_history.domain.chatend import events as kinds
+from kcode_session_history.domain.chatend.boxes import BoxContent, BoxOwner, BoxRepresentation
+from kcode_session_history.domain.chatend.custom import CustomEvent
+from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.events import Event, EventKind, PendingKind
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
+from kcode_session_history.domain.chatend.ledger import Ledger
+from kcode_session_history.domain.chatend.tool_slots import ToolSlotInput, apply_tool_slots
+from kcode_session_history.domain.errors import CapacityExceededError
+from kcode_session_history.domain.messages.adding import (
+    add_messages,
+    pop_messages,
+    require_messages,
+)
+from kcode_session_history.domain.messages.fitting import FitResult, Fitting, Summaries, Summarizer
+from kcode_session_history.domain.messages.formats.dialects import MessageFormat
+from kcode_session_history.domain.messages.gauges import IMAGE_TOKENS
+from kcode_session_history.domain.messages.pins import pin
+from kcode_session_history.domain.messages.usage import add_receipt, read_usage
+
+T = TypeVar("T")
+Time: TypeAlias = str | datetime | None
+
+
+class EventWriter(ABC):
+    """Turns each call into a decision on a draft. A subclass says when the draft is stored."""
+
+    def __init__(self, log: StoredLog) -> None:
+        self._log = log
+
+    def create_box(
+        self, name: str, owner: BoxOwner, content: BoxContent | str, *, recorded_at: Time = None
+    ) -> BoxId:
+        """Add a box to the end of the context."""
+        return self._commit(lambda draft: draft.create_box(name, owner, content), recorded_at)
+
+    def update_box(
+        self, box_id: BoxId, content: BoxContent | str, *, recorded_at: Time = None
+    ) -> EventId | None:
+        """Replace a box's content. If it is the same, write nothing and give `None`."""
+        return self._commit(lambda draft: draft.update_box(box_id, content), recorded_at)
+
+    def rename_box(self, box_id: BoxId, name: str, *, recorded_at: Time = None) -> EventId:
+        """Give a box a new name."""
+        return self._add(lambda: kinds.BoxRenamed(box_id=box_id, name=name), recorded_at)
+
+    def dehydrate_boxes(
+        self, box_ids: Iterable[BoxId], *, recorded_at: Time = None
+    ) -> list[EventId]:
+        """Hide the content of each box. Nothing is lost."""
+        box_ids = _repeatable(box_ids)
+        return self._commit(lambda draft: draft.dehydrate_boxes(box_ids), recorded_at)
+
+    def summarize_box(self, box_id: BoxId, text: str, *, recorded_at: Time = None) -> EventId:
+        """Show a summary in place of a box's content."""
+        return self._add(lambda: kinds.BoxSummarized(box_id=box_id, text=text), recorded_at)
+
+    def rehydrate_box(self, box_id: BoxId, *, recorded_at: Time = None) -> EventId:
+        """Show a box's content again."""
+        return self._add(lambda: kinds.BoxRehydrated(box_id=box_id), recorded_at)
+
+    def retire_box(self, box_id: BoxId, *, recorded_at: Time = None) -> EventId:
+        """Take a box out of the context for good. The log keeps it."""
+        return self._add(lambda: kinds.BoxRetired(box_id=box_id), recorded_at)
+
+    def apply_box_representations(
+        self, desired: Mapping[BoxId, BoxRepresentation], *, recorded_at: Time = None
+    ) -> list[EventId]:
+        """Show each box as desired, skipping those that already are."""
+        return self._commit(lambda draft: draft.apply_representations(desired), recorded_at)
+
+    def apply_tool_slots(
+        self,
+        tool_instance: str,
+        slots: Iterable[ToolSlotInput],
+        *,
+        layout_slots: Iterable[str] | None = None,
+        recorded_at: Time = None,
+    ) -> list[EventId]:
+        """Bring a tool's boxes to its whole list of slots, writing only what differs."""
+        slots, layout_slots = _repeatable(slots), _repeatable(layout_slots)
+        return self._commit(
+            lambda draft: apply_tool_slots(draft, tool_instance, slots, layout_slots), recorded_at
+        )
+
+    def add_messages(
+        self,
+        messages: Iterable[object],
+        *,
+        format: MessageFormat | str,
+        strict: bool = True,
+        pinned: bool = False,
+        recorded_at: Time = None,
+    ) -> list[BoxId]:
+        """Add a box for each of a provider's messages, and track their tool calls.
+
+        Without `strict`, any JSON is stored, and calls are tracked only where they match.
+        """
+        items = require_messages(messages)
+        return self._commit(
+            lambda draft: add_messages(draft, items, format, strict=strict, pinned=pinned),
+            recorded_at,
+        )
+
+    def pop_messages(self, count: int | None = 1, *, recorded_at: Time = None) -> list[Any]:
+        """Retire the newest messages, or with `None` all of them, and give them, oldest first."""
+        return self._commit(lambda draft: pop_messages(draft, count), recorded_at)
+
+    def record_usage(
+        self,
+        usage: object,
+        *,
+        model: str | None = None,
+        format: MessageFormat | None = None,
+        sent_at: EventId | None = None,
+        recorded_at: Time = None,
+    ) -> EventId:
+        """Record OpenAI's or Anthropic's usage object as a receipt, before or after its reply.
+
+        `sent_at` is the last event that the request held. Give it if more than the reply followed.
+        """
+        now = self._log.backend.clock_text()
+        counts = read_usage(usage, model, self._log.ledger.pricing)
+        return self._commit(
+            lambda draft: add_receipt(draft, counts, now, format, sent_at), recorded_at
+        )
+
+    def fit(
+        self,
+        limit: int | None = None,
+        *,
+        format: MessageFormat | None = None,
+        summarize: Summarizer | None = None,
+        image_tokens: int = IMAGE_TOKENS,
+        recorded_at: Time = None,
+    ) -> FitResult:
+        """Shorten boxes until the text, or the messages in a format, are under a limit in tokens.
+
+        If nothing fits, no box changes: it records and raises a `CapacityExceededError`.
+        """
+        fitting = Fitting(self._log.backend.clock_text(), limit, format, image_tokens)
+        summaries: Summaries = {}
+        if summarize is not None and (ledger := self._ledger_to_summarize()):
+            summaries = fitting.gather_summaries(ledger, summarize)
+        result = self._commit(lambda draft: fitting.decide(draft, summaries), recorded_at)
+        if result.tokens_after > result.limit:
+            raise CapacityExceededError(
+                f"the context needs at least {result.tokens_after} tokens, "
+                f"and the limit is {result.limit}"
+            )
+        return result
+
+    def pin_box(self, box_id: BoxId, pinned: bool = True, *, recorded_at: Time = None) -> EventId:
+        """Keep `fit` from shortening a box, or with `False` let it again."""
+        return self._commit(lambda draft: pin(draft, box_id, pinned), recorded_at)
+
+    def record(self, kind: EventKind | CustomEvent, *, recorded_at: Time = None) -> EventId:
+        """Append one event of any kind, or a `CustomEvent` of your own."""
+        return self._add(lambda: kind, recorded_at)
+
+    def commit_events(self, events: Iterable[Event]) -> None:
+        """Append events that are numbered from `state.next_id`, all or none."""
+        events = _repeatable(events)
+        self._commit(lambda draft: draft.add_events(events), "")
+
+    def repair_unfinished_tools(self, *, recorded_at: Time = None) -> list[EventId]:
+        """Close every open tool call as interrupted."""
+        if self._log.sealed and not self._log.ledger.calls.all():
+            return []
+        return self._commit(Draft.repair_unfinished_tools, recorded_at)
+
+    def allocate_pending_node(self, *, recorded_at: Time = None) -> PendingId:
+        """Reserve a temporary ID for a node of an outside database."""
+        return self._commit(lambda draft: draft.allocate(PendingKind.NODE), recorded_at)
+
+    @abstractmethod
+    def _commit(self, decide: Callable[[Draft], T], recorded_at: Time) -> T:
+        """Take all the events of a decision, or none. The decision may be made more than once."""
+
+    @abstractmethod
+    def _ledger_to_summarize(self) -> Ledger | None:
+        """Return the state to make summaries of, or `None` if they would not be stored."""
+
+    def _add(self, build: Callable[[], EventKind | CustomEvent], recorded_at: Time) -> EventId:
+        return self._commit(lambda draft: draft.add(build()), recorded_at)
+
+
+def _repeatable(given: T) -> T:
+    """Let a decision be made again after an upload came between: an iterator would be spent."""
+    return list(given) if isinstance(given, Iterator) else given  # type: ignore[return-value]

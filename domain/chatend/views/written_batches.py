@@ -1,0 +1,56 @@
+"""The batches that were written under an idempotency ID."""
+
+from collections.abc import Sequence
+
+from kcode_session_history.domain.chatend.custom import CustomEvent
+from kcode_session_history.domain.chatend.events import (
+    BoxDehydrated,
+    BoxRehydrated,
+    BoxSummarized,
+    CapacityError,
+    Event,
+)
+from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.chatend.ledger import Ledger, View
+
+_RESHAPING = (BoxDehydrated, BoxSummarized, BoxRehydrated, CapacityError)
+
+
+class BatchEnded(CustomEvent, label="session-history.batch"):
+    """The last event of a batch that has an ID. So a fork has the ID only with the whole batch."""
+
+    idempotency_id: str
+    first_event: EventId
+
+
+class WrittenBatches(View):
+    """Knows where each batch with an ID began."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        self.starts: dict[str, EventId] = {}
+        self._past: Ledger | None = None
+
+    def apply(self, events: list[Event]) -> None:
+        """Note the batches that the new events end."""
+        for event in events:
+            if ended := BatchEnded.found_in(event.kind):
+                self.starts.setdefault(
+                    ended.idempotency_id, max(1, min(ended.first_event, event.id))
+                )
+
+    def before(self, idempotency_id: str) -> Ledger:
+        """Return the state that a batch was decided on. It is valid until the next call."""
+        length, past = self.starts[idempotency_id] - 1, self._past
+        # Repeated work goes through its batches in order, so each replay continues the last.
+        if past is None or past.length > length:
+            past = self.ledger.at(0)
+        self._past = past.apply(self.ledger.events[past.length : length])
+        return self._past
+
+
+def only_reshapes(events: Sequence[Event]) -> bool:
+    """Tell whether a batch adds no content: it hides, summarizes or restores boxes, or fails to."""
+    if not isinstance(events[0].kind, _RESHAPING):
+        return False
+    return all(isinstance(it.kind, _RESHAPING) or BatchEnded.found_in(it.kind) for it in events)
