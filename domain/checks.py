@@ -1,4 +1,4 @@
-"""Checks on what callers pass in. Each refusal is an `InvalidInputError` that names the field."""
+"""Validates callers' arguments. Each check raises an `InvalidInputError` that names the field."""
 
 import math
 import re
@@ -26,16 +26,16 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,255}")
 
 
 def describe(error: ValidationError) -> str:
-    """Name the first bad field, without quoting its value."""
+    """Describe the first invalid field, without quoting its value."""
     first = error.errors(include_url=False, include_input=False)[0]
-    # A union's title is pydantic's own word for it, followed by a list of its members.
+    # Pydantic titles a union "tagged-union[members]", which would mean nothing to the caller.
     subject = "kind" if error.title.startswith("tagged-union") else error.title.partition("[")[0]
     place = ".".join(map(str, (subject, *first["loc"])))
     return f"{place}: {first['msg'].removeprefix('Value error, ')}"
 
 
 def validating(function: Callable[P, T]) -> Callable[P, T]:
-    """Turn the errors of values that `function` builds from its arguments into our own."""
+    """Decorate a function so that pydantic's `ValidationError` becomes `InvalidInputError`."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -49,13 +49,13 @@ def validating(function: Callable[P, T]) -> Callable[P, T]:
 
 @cache
 def adapter(kind: Any) -> TypeAdapter[Any]:
-    """Get the one pydantic adapter of a type."""
+    """Return the cached pydantic adapter for a type."""
     return TypeAdapter(kind)
 
 
 @validating
 def coerce(kind: type[T], given: object) -> T:
-    """Take a value as it is, or build it from its JSON form."""
+    """Return `given` if it is already a `kind`, or else build one from its JSON form."""
     if isinstance(given, kind):
         return given
     built: T = adapter(cast(Any, kind)).validate_python(given)
@@ -75,7 +75,7 @@ def check_storable(subject: Value, prefix: str = "") -> None:
 
 
 def require_text(given: object, field: str) -> str:
-    """Take any valid Unicode that could fit in a record."""
+    """Require valid Unicode that is small enough to fit in a record."""
     if type(given) is str and given.isascii() and len(given) <= MAX_BYTES:
         return given
     if not isinstance(given, str):
@@ -85,7 +85,7 @@ def require_text(given: object, field: str) -> str:
 
 
 def require_filled(given: object, field: str) -> str:
-    """Take text that is not blank."""
+    """Require text that is not blank."""
     text = require_text(given, field)
     if not text or text.isspace():
         raise InvalidInputError(f"{field} must not be blank")
@@ -93,40 +93,40 @@ def require_filled(given: object, field: str) -> str:
 
 
 def require_count(given: object, field: str, minimum: int = 0) -> int:
-    """Take an unsigned 64-bit integer. `True` is not one."""
+    """Require an unsigned 64-bit integer. Booleans are rejected."""
     if isinstance(given, bool) or not isinstance(given, int) or not minimum <= given <= MAX_COUNT:
         raise InvalidInputError(f"{field} must be an integer from {minimum} to 2**64-1")
     return int(given)
 
 
 def require_seconds(given: object, field: str) -> float:
-    """Take a length of time, which may be infinite."""
+    """Require a duration in seconds, which may be infinite."""
     if isinstance(given, bool) or not isinstance(given, int | float) or not given >= 0:
         raise InvalidInputError(f"{field} must be a number of seconds, 0 or more")
     return given if given <= sys.float_info.max else math.inf
 
 
 def require_list(given: Iterable[T], field: str) -> list[T]:
-    """Take any iterable but a string or a mapping, which are nearly always a slip."""
+    """Convert an iterable to a list. Strings and mappings are rejected as likely mistakes."""
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise InvalidInputError(f"{field} must be a list, not {type(given).__name__}")
     return list(given)
 
 
 def require_mapping(given: T, field: str) -> T:
-    """Take any mapping."""
+    """Require a mapping."""
     if not isinstance(given, Mapping):
         raise InvalidInputError(f"{field} must be a mapping, not {type(given).__name__}")
     return given
 
 
 def is_plain_id(text: str) -> bool:
-    """Tell whether an ID is safe in a file name."""
+    """Return whether an ID is safe in a file name."""
     return _PLAIN_ID.fullmatch(text) is not None
 
 
 def require_id(given: object, field: str) -> str:
-    """Take an ID that is safe in a file name."""
+    """Require an ID that is safe in a file name."""
     text = require_text(given, field)
     if not is_plain_id(text):
         raise InvalidInputError(
@@ -136,7 +136,7 @@ def require_id(given: object, field: str) -> str:
 
 
 def require_idempotency_id(given: object) -> str:
-    """Take 1-255 bytes of text."""
+    """Require 1-255 bytes of text."""
     text = require_text(given, "idempotency_id")
     if not 1 <= len(text.encode()) <= 255:
         raise InvalidInputError("idempotency_id must be 1-255 bytes long")
@@ -150,7 +150,7 @@ def require_record_size(size: int, what: str) -> None:
 
 
 def unreadable(subject: str, error: ValidationError) -> StorageError:
-    """Word why a stored record cannot be read. An unknown phase or status is a later format."""
+    """Build the error for an unreadable record. An unknown phase or status means a newer format."""
     for problem in error.errors(include_url=False):
         if problem["type"] == "enum" and isinstance(name := problem["input"], str):
             field = problem["loc"][-1]

@@ -1,4 +1,4 @@
 """Defaults that several interfaces share. It imports nothing, so that `--help` stays quick."""
 
 DEFAULT_CONTEXT_TOKENS = 128_000
-"""The context size of a session whose maker gives none."""
+"""The context size of a session that is created without one."""

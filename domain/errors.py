@@ -26,7 +26,7 @@ class StorageError(SessionHistoryError):
 
 
 class SyncFailedError(StorageError):
-    """A write could not be made durable. Its target takes no more until it is reopened."""
+    """A write could not be made durable. Its target refuses further writes until it is reopened."""
 
 
 class CorruptionError(StorageError):
@@ -49,4 +49,4 @@ class UnsupportedFormatError(StorageError):
 
 
 DAMAGE = (CorruptionError, UnsupportedFormatError)
-"""The errors that mean that stored data cannot be read, however often we try."""
+"""The errors that mean stored data is unreadable, so that retrying will not help."""

@@ -1,4 +1,4 @@
-"""JSON values that can be stored exactly and that nobody can change afterwards."""
+"""Immutable JSON values that can be stored and read back exactly."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ TOO_LARGE = "is over the limit of 64 MiB; stage it as an object"
 _INTEGER_BOUND = 10**MAX_DIGITS
 _CONTAINERS = (dict, list, tuple, Mapping)
 _LEAVES = frozenset({str, int, float, bool, type(None)})
-_WORTH_REMEMBERING = 1024
+_MIN_MEMO_BYTES = 1024
 _put = dict[str, Any].__setitem__
 
 
@@ -58,7 +58,7 @@ class FrozenList(list[Any]):
 
 def thaw(value: Any) -> Any:
     """Copy a JSON value into plain dicts and lists."""
-    # Here and below: most values are leaves, and a call for each would double the time.
+    # Here and below, leaves are handled inline: a call for each would double the time.
     if isinstance(value, dict):
         return {key: item if type(item) in _LEAVES else thaw(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -81,7 +81,7 @@ def freeze_parsed(value: Any) -> Any:
 
 
 def freeze(value: object, field: str = "value") -> Any:
-    """Copy and freeze a caller's value, or refuse it with the path of the bad part."""
+    """Return a frozen copy of a caller's value, or raise with the path of the invalid part."""
     try:
         return _Freezer().freeze(value, MAX_DEPTH)
     except _BadValueError as refusal:
@@ -90,7 +90,7 @@ def freeze(value: object, field: str = "value") -> Any:
 
 
 class _BadValueError(Exception):
-    """Gathers the path while it unwinds, so that good values never pay for one."""
+    """Collects the path to an invalid value while unwinding, so valid values cost nothing extra."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
@@ -98,18 +98,18 @@ class _BadValueError(Exception):
 
 
 class _Freezer:
-    """One walk over a value. `room` counts down the fewest bytes that its JSON could take.
+    """Validates and freezes one value, subtracting its minimum JSON size from `room` as it goes.
 
-    So a value that is far too large is refused before it is copied or encoded, even one that is
+    This rejects a value that is far too large before it is copied or encoded, even one that is
     small in memory because it holds the same part many times.
     """
 
-    __slots__ = ("done", "room")
+    __slots__ = ("room", "seen")
 
     def __init__(self) -> None:
         self.room = MAX_BYTES
-        # A source stays referenced here, or a later one could be given its address.
-        self.done: dict[tuple[int, int], tuple[object, Any, int]] = {}
+        # Each entry keeps its source alive, so that no later object can reuse its `id`.
+        self.seen: dict[tuple[int, int], tuple[object, Any, int]] = {}
 
     def freeze(self, value: object, levels_left: int) -> Any:
         if isinstance(value, str):
@@ -128,14 +128,14 @@ class _Freezer:
             raise _BadValueError(f"is a {type(value).__name__}, which is not a JSON value")
         if not levels_left:
             raise _BadValueError(f"is nested more than {MAX_DEPTH} levels deep")
-        if self.done and (known := self.done.get((id(value), levels_left))):
+        if self.seen and (known := self.seen.get((id(value), levels_left))):
             self._spend(known[2])
             return known[1]
         room = self.room
         self._spend(2 * len(value))
         frozen = self._container(value, levels_left - 1)
-        if (size := room - self.room) > _WORTH_REMEMBERING:
-            self.done[id(value), levels_left] = value, frozen, size
+        if (size := room - self.room) > _MIN_MEMO_BYTES:
+            self.seen[id(value), levels_left] = value, frozen, size
         return frozen
 
     def _container(self, value: Any, levels_left: int) -> FrozenDict | FrozenList:
@@ -159,7 +159,7 @@ class _Freezer:
         raise _BadValueError(f"has a key of type {type(step).__name__}, which is not a string")
 
     def _text(self, text: str) -> str:
-        self.room -= len(text)  # `_spend`, without the call that each key and string would pay
+        self.room -= len(text)  # `_spend`, inlined because it runs for every key and string
         if self.room < 0:
             raise _BadValueError(TOO_LARGE)
         if not text.isascii():

@@ -1,4 +1,4 @@
-"""Times as text. Stored times keep their spelling, and are compared as instants."""
+"""Times as text. Stored times keep their original formatting, and are compared as instants."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -11,14 +11,14 @@ Clock: TypeAlias = Callable[[], datetime]
 
 DISTANT_PAST = -(2**62)
 MAX_CLOCK_SKEW = 60_000_000
-"""How far, in microseconds, one worker's clock may be ahead of another's and still be believed."""
+"""How far, in microseconds, one worker's clock may be ahead of another's and still be trusted."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
 def format_time(moment: datetime, precision: str = "seconds") -> str:
-    """Write an aware time in RFC 3339, in UTC."""
+    """Format a timezone-aware time as RFC 3339, in UTC."""
     if not isinstance(moment, datetime):
         raise InvalidInputError(f"a time must be a datetime, not {type(moment).__name__}")
     if moment.utcoffset() is None:
@@ -30,17 +30,17 @@ def format_time(moment: datetime, precision: str = "seconds") -> str:
 
 
 def format_exact_time(moment: datetime) -> str:
-    """Write a time that others are ordered by."""
+    """Format a time to the microsecond, for times that are used in ordering."""
     return format_time(moment, "microseconds")
 
 
 def time_text(given: str | datetime, field: str) -> str:
-    """Take a caller's time: text as it is, a `datetime` to the second."""
+    """Convert a caller's time to text. Text is kept as is, and a `datetime` is cut to seconds."""
     return format_time(given) if isinstance(given, datetime) else require_text(given, field)
 
 
 def parse(text: str) -> datetime | None:
-    """Read a time that has an offset. Anything else gives `None`."""
+    """Parse a time that has a UTC offset. Return `None` for anything else."""
     try:
         moment = datetime.fromisoformat(text.upper())
         return moment.astimezone(UTC) if moment.tzinfo else None
@@ -49,18 +49,18 @@ def parse(text: str) -> datetime | None:
 
 
 def instant(time: str | datetime | None) -> int:
-    """Give microseconds since 1970. A missing or unreadable time is before all others."""
+    """Return microseconds since 1970. A missing or unreadable time sorts before all others."""
     moment = parse(time) if isinstance(time, str) else time
     return DISTANT_PAST if moment is None else (moment - _EPOCH) // _MICROSECOND
 
 
 def is_far_ahead(time: int, now: int) -> bool:
-    """Tell whether an instant is too far in the future to have come from a correct clock."""
+    """Return whether an instant is too far in the future to have come from a correct clock."""
     return time - now > MAX_CLOCK_SKEW
 
 
 def wait_is_over(began: str | None, ends: str | None, now: datetime) -> bool:
-    """Tell whether a wait has ended. One that began far in the future is not worth waiting for."""
+    """Return whether a wait has ended. One that began far in the future counts as ended."""
     return (
         ends is None or instant(ends) <= instant(now) or is_far_ahead(instant(began), instant(now))
     )

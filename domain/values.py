@@ -26,7 +26,7 @@ NOTHING: Sequence[Any] = FrozenList()
 
 def _json_schema(_: Any, __: GetCoreSchemaHandler) -> CoreSchema:
     return core_schema.json_or_python_schema(
-        # Most stored values are null, which this way costs no call.
+        # Most stored values are null, and this skips the validator call for them.
         json_schema=core_schema.nullable_schema(
             core_schema.no_info_after_validator_function(freeze_parsed, core_schema.any_schema())
         ),
@@ -70,14 +70,14 @@ class Value:
 
 
 def unchecked(kind: type[T]) -> Callable[..., T]:
-    """Give a constructor of a value that takes every field, in order, and checks none.
+    """Return a fast constructor that takes every field in order and validates none.
 
-    It is for parts that are valid already, on paths that each event takes. A frozen class is slow
-    to fill, so the fields go into a plain twin with the same layout, which then changes class.
+    Use it on hot paths, with values that are already valid. Setting a frozen class's fields is
+    slow, so it fills a mutable twin with the same layout and then changes the instance's class.
     """
     names = [field.name for field in fields(cast(Any, kind))]
     twin = type("Twin", kind.__bases__, {"__slots__": names})
-    # Written out and compiled, as `dataclasses` does: a loop would take twice as long.
+    # Generate the code, as `dataclasses` does, because a loop would take twice as long.
     steps = ["built = twin()", *(f"built.{name} = {name}" for name in names)]
     source = f"def build({', '.join(names)}): {'; '.join(steps)}; built.__class__ = _kind"
     scope: dict[str, Any] = {"twin": twin, "_kind": kind}

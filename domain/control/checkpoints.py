@@ -38,7 +38,7 @@ def first_state(
 
 
 def next_state(current: Mapping[str, Any], given: Mapping[str, Any]) -> FrozenDict:
-    """Replace the caller's keys, and carry the library's own."""
+    """Return the next checkpoint: the caller's keys from `given`, the library's from `current`."""
     state = freeze(require_mapping(given, "state"), "state")
     if snapshots := _snapshots_in(state):
         raise InvalidInputError(
@@ -49,7 +49,7 @@ def next_state(current: Mapping[str, Any], given: Mapping[str, Any]) -> FrozenDi
 
 
 def without_snapshots(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Drop the presentation snapshots. A state that has none is given back itself."""
+    """Drop the presentation snapshots. If there are none, return the same object."""
     if not _snapshots_in(state):
         return state
     kept = _strip(state)

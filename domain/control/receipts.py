@@ -1,4 +1,4 @@
-"""Completion receipts: what goes into one, and how a completed session looks."""
+"""Completion receipts: validating them, filling them in, and presenting them as records."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -17,7 +17,7 @@ from kcode_session_history.domain.times import format_exact_time
 
 
 def keys_of(receipt: CompletionReceipt, *, commands: bool = True) -> list[Key]:
-    """List every key that finds a receipt, with or without those of its commands."""
+    """List the keys by which a receipt can be found, optionally including its command IDs."""
     keys = [Key("archive", receipt.session_object_id)]
     if receipt.session_id is not None:
         keys.append(Key("session", receipt.session_id))
@@ -27,7 +27,7 @@ def keys_of(receipt: CompletionReceipt, *, commands: bool = True) -> list[Key]:
 
 
 def admit(given: object, session_id: str) -> CompletionReceipt:
-    """Check the form of a receipt that a caller brings."""
+    """Validate a receipt that a caller supplies."""
     fields = dict(given) if isinstance(given, CompletionReceipt) else given
     receipt = CompletionReceipt.model_validate(freeze(fields, "receipt"))
     require_filled(receipt.session_object_id, "session_object_id")
@@ -39,7 +39,7 @@ def admit(given: object, session_id: str) -> CompletionReceipt:
 
 
 def admit_commit(commit: Commit) -> Commit:
-    """Check the form of a commit that a caller brings."""
+    """Validate a commit that a caller supplies."""
     check_storable(commit, "commit.")
     for node_id in (commit.node_ids or {}).values():
         require_filled(node_id, "each ID in node_ids")
@@ -47,7 +47,7 @@ def admit_commit(commit: Commit) -> Commit:
 
 
 def check_covers(receipt: CompletionReceipt, objects: Iterable[str]) -> None:
-    """Refuse a caller's receipt unless its archive can hold all that completion deletes."""
+    """Reject a caller's receipt unless it lists every object that completion will delete."""
     if missing := [name for name in objects if name not in receipt.object_ids]:
         raise ConflictError(f"the receipt's object_ids leaves out {', '.join(missing[:5])}")
 
@@ -55,7 +55,7 @@ def check_covers(receipt: CompletionReceipt, objects: Iterable[str]) -> None:
 def filled_in(
     receipt: CompletionReceipt, record: SessionRecord, now: datetime
 ) -> CompletionReceipt:
-    """Add what the session's record knows, so that replays still find it afterwards."""
+    """Fill in a receipt from the session's record, so that idempotent replays still find it."""
     return receipt.changed(
         session_id=record.id,
         session_type=receipt.session_type or record.session_type,
@@ -68,7 +68,7 @@ def filled_in(
 
 
 def as_record(receipt: CompletionReceipt) -> SessionRecord:
-    """Give the record of a completed session. It goes by its archive's ID."""
+    """Return the record of a completed session. Its ID is the archive's ID."""
     state = {
         "sessionId": receipt.session_id,
         "sessionType": receipt.session_type,

@@ -22,7 +22,7 @@ SNAPSHOT = "compacted"
 
 @dataclass(frozen=True, slots=True)
 class ForeignRecord:
-    """A record of a kind that this version does not know. It is kept as it came."""
+    """A record of a kind that this version does not know. It is preserved unchanged."""
 
     json: bytes
 
@@ -31,7 +31,7 @@ Subject: TypeAlias = SessionRecord | SessionCommand | StopRequest | ForeignRecor
 
 
 class Change(NamedTuple):
-    """What a decision gives: the name of what happened, and the record that results."""
+    """The result of a decision: an event name and the updated record."""
 
     name: str
     subject: Subject
@@ -39,7 +39,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ControlEvent:
-    """A change, at its place in a session's journal."""
+    """A change with its position in a session's journal."""
 
     originator_id: str
     originator_version: int
@@ -49,7 +49,7 @@ class ControlEvent:
 
 
 class Key(NamedTuple):
-    """Something that leads to a session: `kind` says what sort of ID `value` is."""
+    """A lookup key for a session. `kind` says what sort of ID `value` is."""
 
     kind: str
     value: str
@@ -68,7 +68,7 @@ class Control:
     compactable: bool = False
     """Whether the journal holds anything that compaction would drop."""
     new_keys: list[Key] = field(default_factory=list)
-    """The keys that the catalog has not been told of yet."""
+    """The keys that have not been added to the catalog yet."""
     latest: tuple[int, SessionRecord | None] = (0, None)
     """The version and the record as one value, for readers that hold no lock."""
     _record: SessionRecord | None = None
@@ -109,38 +109,38 @@ class Control:
         return [command for command in queued if command.status is not CommandStatus.COMPLETE]
 
     def replayed_command(self, idempotency_id: str) -> SessionCommand | None:
-        """Find the command that an idempotency ID made."""
+        """Return the command created with this idempotency ID, if any."""
         return self.commands.get(self._replays.get(Key("command", idempotency_id), ""))
 
     def replayed_stop(self, idempotency_id: str) -> StopRequest | None:
-        """Find the stop that an idempotency ID made."""
+        """Return the stop created with this idempotency ID, if any."""
         return self.stops.get(self._replays.get(Key("stop", idempotency_id), ""))
 
     def snapshot(self) -> list[Change]:
-        """Give the fewest changes that lead to this state."""
+        """Return the fewest changes that rebuild this state."""
         subjects: list[Subject] = [self.record, *self.commands.values(), *self.stops.values()]
         subjects += self.foreign
         return [Change(SNAPSHOT, subject) for subject in subjects]
 
     def evolve(self, events: Iterable[ControlEvent]) -> "Control":
-        """Take in events that are already stored."""
+        """Apply events that are already stored."""
         for event in events:
             match event.subject:
                 case SessionRecord() as record:
                     if event.name == SNAPSHOT and self.exists:
-                        self.foreign.clear()  # another process compacted: they all come again
-                    self._take_record(record)
+                        self.foreign.clear()  # another process compacted, so these will be resent
+                    self._apply_record(record)
                 case SessionCommand() as command:
-                    self._take_command(command)
+                    self._apply_command(command)
                 case StopRequest() as stop:
-                    self._take_stop(stop)
+                    self._apply_stop(stop)
                 case foreign:
                     self.foreign.append(foreign)
             self.version = event.originator_version
         self.latest = self.version, self._record
         return self
 
-    def _take_record(self, record: SessionRecord) -> None:
+    def _apply_record(self, record: SessionRecord) -> None:
         if record.id != self.session_id:
             raise CorruptionError(f"the journal of {self.session_id} is that of {record.id!r:.80}")
         state = without_snapshots(record.state)
@@ -151,7 +151,7 @@ class Control:
             )
         self._record = record if state is record.state else record.changed(state=state)
 
-    def _take_command(self, command: SessionCommand) -> None:
+    def _apply_command(self, command: SessionCommand) -> None:
         if command.id in self.commands:
             self.compactable = True
         else:
@@ -161,7 +161,7 @@ class Control:
             heappush(self._queue, (command.sequence, command.id))
         self.commands[command.id] = command
 
-    def _take_stop(self, stop: StopRequest) -> None:
+    def _apply_stop(self, stop: StopRequest) -> None:
         if stop.id in self.stops:
             self.compactable = True
         else:
@@ -173,13 +173,13 @@ class Control:
             self._pending_stops[stop.id] = None
         else:
             self._pending_stops.pop(stop.id, None)
-        # The command's own record follows in the same write, but a crash may tear that off.
+        # The command's own update follows in the same write, but a crash may have cut it off.
         command = self.commands.get(stop.command_id or "")
         if command and not command.cancel_requested:
             self.commands[command.id] = command.changed(cancel_requested=True)
 
 
 def idempotency_keys(start_id: object, ingress_source: object) -> list[Key]:
-    """Give the keys by which a replayed start or source finds its session."""
+    """Return the keys by which a replayed start or source finds its session."""
     found = {"start": start_id, "source": source_idempotency_id(ingress_source)}
     return [Key(kind, value) for kind, value in found.items() if isinstance(value, str)]
