@@ -16,7 +16,7 @@ ObjectData: TypeAlias = bytes | bytearray | memoryview | BinaryIO
 
 @dataclass(frozen=True, slots=True)
 class StoredObject:
-    """An object's verified bytes, and what they are."""
+    """An object's verified bytes, with its media type and file name."""
 
     data: bytes
     media_type: str
@@ -24,7 +24,7 @@ class StoredObject:
 
 
 class ObjectSource(NamedTuple):
-    """A stored object that has not been read yet. Each call of `read` streams it afresh."""
+    """A stored object that has not been read yet. Each call to `read` starts a new stream."""
 
     read: Callable[[], Iterator[bytes]]
     info: ObjectInfo
@@ -37,9 +37,9 @@ def check_room(size: int, room: int) -> None:
 
 
 def chunks_of(data: ObjectData, room: int) -> Iterator[bytes]:
-    """Cut a caller's data into chunks. If its size can be known, too much is refused at once."""
+    """Split a caller's data into chunks. If its size is known, check the limit before reading."""
     if isinstance(data, bytes | bytearray | memoryview):
-        with _reading():
+        with _translating_errors():
             view = memoryview(data)
             view = view.cast("B") if view.nbytes else memoryview(b"")
         check_room(len(view), room)
@@ -52,8 +52,8 @@ def chunks_of(data: ObjectData, room: int) -> Iterator[bytes]:
 
 
 def _known_size(source: BinaryIO) -> int:
-    """Measure the rest of a real file. Others, gzip's for one, only find their end by reading."""
-    with _reading():
+    """Return the bytes left in a real file, or 0 for a stream such as gzip that cannot tell."""
+    with _translating_errors():
         if isinstance(getattr(source, "raw", source), io.FileIO) and source.seekable():
             return os.fstat(source.fileno()).st_size - source.tell()
     return 0
@@ -62,7 +62,7 @@ def _known_size(source: BinaryIO) -> int:
 def _read_chunks(source: BinaryIO, room: int) -> Iterator[bytes]:
     size = 0
     while True:
-        with _reading():
+        with _translating_errors():
             chunk = source.read(CHUNK_BYTES)
         if not isinstance(chunk, bytes | bytearray):
             raise InvalidInputError("data must be a blocking file, open in binary mode")
@@ -74,7 +74,7 @@ def _read_chunks(source: BinaryIO, room: int) -> Iterator[bytes]:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     try:
         yield
     except SessionHistoryError:
@@ -86,7 +86,7 @@ def _reading() -> Iterator[None]:
 
 
 def drain(chunks: Iterable[bytes]) -> None:
-    """Read a stream to its end, which is where its hash is checked."""
+    """Read a stream to its end, so that its hash is checked."""
     deque(chunks, maxlen=0)
 
 
@@ -111,16 +111,16 @@ class _Chunks(io.RawIOBase):
 
 
 class ObjectStream(io.BufferedReader):
-    """A binary file of stored data. All of it was verified before the first byte is read."""
+    """A binary file of stored data, verified in full before the first byte is returned."""
 
     def __init__(self, read: Callable[[], Iterator[bytes]], info: ObjectInfo | None = None) -> None:
         self.size = sum(map(len, read()))
         self.media_type = info.media_type if info else "application/octet-stream"
         self.file_name = info.file_name if info else ""
         super().__init__(_Chunks(read()))
-        self.peek()  # opens the data now, so that a completion cannot take it away first
+        self.peek()  # open the data now, before a completion can delete it
 
     def chunks(self) -> Iterator[bytes]:
-        """Go through the rest of the data, a megabyte at a time, and then close."""
+        """Yield the remaining data a megabyte at a time, then close the stream."""
         with self:
             yield from iter(lambda: self.read(CHUNK_BYTES), b"")

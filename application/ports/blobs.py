@@ -19,12 +19,12 @@ class ObjectInfo(NamedTuple):
 
 
 class StagedObject(Protocol):
-    """Data that is stored, but is not yet any event's object."""
+    """Data that is stored but not yet attached to an event."""
 
     size: int
 
     def place(self, event_id: EventId, file_name: str) -> None:
-        """Make it this event's object, in place of any left-over. The session's lock is held."""
+        """Attach the data to an event, replacing any leftover. Call under the session's lock."""
 
 
 class Objects(Protocol):
@@ -33,20 +33,20 @@ class Objects(Protocol):
     def stage(
         self, session_id: str, chunks: Iterable[bytes], file_name: str, media_type: str
     ) -> AbstractContextManager[StagedObject]:
-        """Store data, without the session's lock. Unless it is placed, it is dropped on exit."""
+        """Store data without the session's lock. It is discarded on exit unless it was placed."""
 
     def describe(self, session_id: str, event_id: EventId) -> ObjectInfo:
-        """Check an object's header and length."""
+        """Check an object's header and length, and return its description."""
 
     def read(self, session_id: str, event_id: EventId) -> Iterator[bytes]:
         """Stream an object. If its hash is wrong, raise before the end."""
 
 
 class Archive(Protocol):
-    """Permanent, immutable storage for what completed sessions leave."""
+    """Permanent, immutable storage for the data of completed sessions."""
 
     def put(self, chunks: Iterable[bytes]) -> str:
-        """Store data durably, and give an ID that no other data has."""
+        """Store data durably, and return an ID that no other data has."""
 
     def read(self, archive_id: str) -> Iterator[bytes]:
         """Stream data. Raise `NotFoundError`, or `CorruptionError` before the end."""

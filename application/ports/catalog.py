@@ -15,31 +15,31 @@ from kcode_session_history.domain.times import instant
 
 
 class Position(NamedTuple):
-    """A place in the listing: ascending positions go newest first, then by ID."""
+    """A sort key for the listing. Ascending order is newest first, then by ID."""
 
     age: int
     id: str
 
     @classmethod
     def of(cls, updated_at: str | None, listed_id: str) -> "Position":
-        """Give the place of a session, or of an archive."""
+        """Return the position of a session or an archive."""
         return cls(-instant(updated_at), listed_id)
 
 
 class Receipts(Protocol):
-    """The completed sessions."""
+    """The receipts of the completed sessions."""
 
     def append(self, receipt: CompletionReceipt) -> CompletionReceipt:
-        """List a receipt, unless its archive ID is listed. Give the one that is listed."""
+        """Add a receipt unless its archive ID is already listed, and return the listed one."""
 
     def find(self, key: Key) -> CompletionReceipt | None:
-        """Find the first receipt that has this among its `keys_of`."""
+        """Return the first receipt whose `keys_of` include this key."""
 
     def all(self) -> list[CompletionReceipt]:
         """List the receipts in commit order."""
 
     def page(self, after: Position | None, limit: int | None) -> list[CompletionReceipt]:
-        """List receipts by the position of their commit time and archive ID."""
+        """Return a page of receipts, ordered by the `Position` of commit time and archive ID."""
 
 
 class Listing(NamedTuple):
@@ -52,7 +52,7 @@ class Listing(NamedTuple):
 
     @classmethod
     def of(cls, control: Control) -> "Listing":
-        """Describe a session."""
+        """Build a session's catalog entry from its control aggregate."""
         return cls(control.record, control.command_head, control.stop_head, control.compactable)
 
 
@@ -60,34 +60,34 @@ class Catalog(Protocol):
     """An index over the journals, so that no query has to read them."""
 
     def outdated(self) -> Collection[str]:
-        """Name the sessions that changed elsewhere. Each stays so until it is put or dropped."""
+        """Return the IDs of sessions that changed elsewhere and were not put or dropped since."""
 
     def put(self, listing: Listing, new_keys: Iterable[Key]) -> None:
-        """Index a session, under its lock. A key may have been given before."""
+        """Index a session. Call under its lock. `new_keys` may repeat keys from earlier calls."""
 
     def drop(self, session_id: str) -> None:
         """Forget a session and its keys, if it is known."""
 
     def find(self, key: Key) -> str | None:
-        """Give the ID of the session that has a key."""
+        """Return the ID of the session that has a key."""
 
     def command_heads(self) -> list[SessionCommand]:
-        """List the command heads, in any order."""
+        """List each session's earliest unfinished command, in any order."""
 
     def stop_heads(self) -> list[StopRequest]:
-        """List the stop heads, in any order."""
+        """List each session's earliest pending stop, in any order."""
 
     def first_due(self, now: int, *skipped: str) -> SessionRecord | None:
-        """Return the due, pending session with the least (updated_at, ID), but for some IDs.
+        """Return the first due, pending session by (updated_at, ID), ignoring the `skipped` IDs.
 
-        One is due once this `instant` reaches its next attempt, or if its `updated_at` is more than
-        `MAX_CLOCK_SKEW` ahead of it.
+        A session is due once the instant `now` reaches its next attempt, or if its `updated_at` is
+        more than `MAX_CLOCK_SKEW` ahead of `now`.
         """
 
     def page(
         self, phase: Phase | None, after: Position | None, limit: int | None
     ) -> list[SessionRecord]:
-        """List records by the position of their `updated_at` and ID."""
+        """Return a page of records, ordered by the `Position` of `updated_at` and ID."""
 
     def compactable(self) -> list[str]:
-        """Name sessions whose journals compaction would shorten: all, or one start-up's share."""
+        """Return the IDs of sessions worth compacting: all, or as many as one start-up handles."""

@@ -16,10 +16,10 @@ R = TypeVar("R")
 W = TypeVar("W")
 
 LogEntry: TypeAlias = tuple[str, Event, str | None]
-"""A session's ID, its event, and for an upload the file name that is stored in its place."""
+"""A session ID, an event and, for an upload, the file name stored instead of the event."""
 
 if TYPE_CHECKING:
-    # Its signatures want the aggregate's ID on each event, which the stored formats leave out.
+    # `Mapper`'s signatures need the aggregate's ID on each event, but our formats leave it out.
     _Mapper = Any
 else:
     _Mapper = Mapper
@@ -41,23 +41,23 @@ class Codec(_Mapper, ABC, Generic[W, R]):  # type: ignore[misc]
 
 
 class LogCodec(Codec[LogEntry, Event]):
-    """The mapper of the log."""
+    """Encodes and decodes the events of a session's log."""
 
     @abstractmethod
     def is_message(self, stored_event: StoredEvent) -> bool:
-        """Tell, without decoding, that an event creates a box. `False` means perhaps not."""
+        """Return `True` if an event creates a box. It does not decode, so it can miss some."""
 
 
 class JournalCodec(Codec[ControlEvent, ControlEvent]):
-    """The mapper of the journal."""
+    """Encodes and decodes the control events of a session's journal."""
 
     @abstractmethod
     def keys_in(self, raw_journal: bytes) -> list[Key]:
-        """List the keys that can still be read in a damaged journal. Some may not be its own."""
+        """List the keys still readable in a damaged journal. Some may be false matches."""
 
 
 class ArchiveContents(NamedTuple):
-    """An archive, taken apart. Old archives have no metadata."""
+    """The parts of a decoded archive. Old archives have no metadata."""
 
     header: object
     events: Sequence[StoredEvent]
@@ -70,10 +70,10 @@ class ArchiveCodec(Protocol):
     def encode(
         self, header: LogHeader, events: Iterable[StoredEvent], state: Chatend | None
     ) -> Iterator[bytes]:
-        """Write a log and its final state. No clock is read, so a retry gives the same bytes."""
+        """Encode a log and its final state. It reads no clock, so a retry gives the same bytes."""
 
     def decode(self, archive: bytes | str | Mapping[str, Any]) -> ArchiveContents:
-        """Take an archive apart, or raise `CorruptionError` or `UnsupportedFormatError`."""
+        """Decode an archive, or raise `CorruptionError` or `UnsupportedFormatError`."""
 
 
 class Codecs(NamedTuple):

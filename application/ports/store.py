@@ -19,7 +19,7 @@ class Store(ABC):
 
     read_only: bool
     keeps_catalog = False
-    """Whether the catalog is stored, so that a listing says nothing of the journal's health."""
+    """Whether the catalog is persistent. If so, a listed session's journal may still be damaged."""
     logs: Logs
     journals: Journals
     objects: Objects
@@ -28,7 +28,7 @@ class Store(ABC):
     catalog: Catalog
 
     def transaction(self) -> AbstractContextManager[object]:
-        """Make this thread's writes atomic, in a store that can. Calls may nest."""
+        """Make this thread's writes atomic, if the store supports that. Calls may nest."""
         return nullcontext()
 
     def on_rollback(self, undo: Callable[[], object]) -> None:
@@ -36,7 +36,7 @@ class Store(ABC):
 
     @abstractmethod
     def lock(self, session_id: str) -> AbstractContextManager[object]:
-        """Keep every other thread and process from a session, in a transaction. Calls may nest."""
+        """Lock a session against other threads and processes, in a transaction. Calls may nest."""
 
     @abstractmethod
     def named_lock(self, name: str) -> AbstractContextManager[object]:
@@ -44,37 +44,38 @@ class Store(ABC):
 
     @abstractmethod
     def claimant(self) -> str:
-        """Give the name that this connection puts on its claims. It is alive until `close`."""
+        """Return the name that this connection puts on its claims. It is alive until `close`."""
 
     @abstractmethod
     def holder(self, claimant: str) -> Holder:
-        """Tell whether a claimant is `US`, `ANOTHER` that lives, or `DEAD`."""
+        """Return whether a claimant is this connection, another live one, or dead."""
 
     @abstractmethod
     def commit(self, receipt: CompletionReceipt, objects: Collection[EventId]) -> CompletionReceipt:
-        """List a receipt and then, if the listed one is its session's, delete that session.
+        """Add a receipt, delete its session, and return the receipt listed for that archive ID.
 
-        The session's lock is held. Give the listed receipt. `objects` are the session's objects.
+        The session is kept if the listed receipt is another session's. Call under the session's
+        lock. `objects` are the session's objects.
         """
 
     @abstractmethod
     def session_ids(self) -> Collection[str]:
-        """Name every session that has a log or a journal, whatever state they are in."""
+        """Return the ID of every session that has a log or a journal, in any condition."""
 
     def needs_recovery(self) -> Collection[str]:
-        """Name the outdated sessions that may hold a claim or need compaction. More do no harm."""
+        """List outdated sessions that may hold a claim or need compaction. Extras are harmless."""
         return self.catalog.outdated()
 
     def check_catalog(self, control: Control) -> None:
         """Raise `CorruptionError` if a stored catalog disagrees with a locked session's journal."""
 
     def check_receipts(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
-        """Give the receipts that can be read, and all that is wrong with the list."""
+        """Return the readable receipts, and every problem found in the list."""
         return self.receipts.all(), []
 
     def recover(self) -> None:
-        """Clear away what crashes left: temporary data, and the rest of half-done deletions."""
+        """Clean up after crashes: remove temporary data and finish interrupted deletions."""
 
     @abstractmethod
     def close(self) -> None:
-        """Let go of everything, the claimant too."""
+        """Release all resources, including the claimant."""

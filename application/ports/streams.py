@@ -20,7 +20,7 @@ class LogHeader:
     created_at: str
 
     def to_dict(self) -> dict[str, str]:
-        """Give the header as logs and archives hold it."""
+        """Return the header as logs and archives hold it."""
         return {
             "formatVersion": LOG_FORMAT_VERSION,
             "sessionId": self.session_id,
@@ -29,38 +29,38 @@ class LogHeader:
 
 
 class LogInfo(NamedTuple):
-    """A log as it is now: `length` counts its events, and `size` is roughly its bytes."""
+    """A log's current state. `length` counts its events, and `size` is roughly its bytes."""
 
     header: LogHeader
     length: int
     sealed: bool
     size: int
     stamp: object = None
-    """Differs after the log was edited from outside, if the store can tell."""
+    """A value that changes when the log is edited externally, if the store can detect that."""
 
 
 class Fence(NamedTuple):
-    """The grounds on which a write was allowed. The store checks them under the session's lock."""
+    """The preconditions of a write, which the store checks under the session's lock."""
 
     journal_version: int | None = None
     """The version that the journal must still have. It is 0 if there is no journal."""
     claimant: str | None = None
     """The claimant that is writing, which must still be alive."""
     now: int = 0
-    """The `instant` of the write. With a claimant, the store keeps it as `last_activity`."""
+    """The `instant` of the write. If there is a claimant, it is saved as `last_activity`."""
 
 
 class FencedError(ConflictError):
-    """The grounds of a write no longer hold, so it must be decided again. Nothing was written."""
+    """A write's preconditions no longer hold. Nothing was written, and it must be decided again."""
 
 
 class Logs(AggregateRecorder):
     """Each session's events. A version is a position, and `state` is JSON: `{"role","text"}`.
 
-    `insert_events` takes one session's next events, all or none. It locks for itself, and raises
-    `IntegrityError` if they do not start at the next position, `ConflictError` if the log is
-    sealed, and `NotFoundError` if it is gone. It refuses a payload that is empty or ends in
-    white space, with `InvalidInputError`. `select_events` of an unknown log returns nothing.
+    `insert_events` appends one session's next events, all or none, and takes the lock itself. It
+    raises `IntegrityError` if they do not start at the next position, `ConflictError` if the log is
+    sealed, `NotFoundError` if it is gone, and `InvalidInputError` if a payload is empty or ends in
+    white space. `select_events` returns nothing for an unknown log.
     """
 
     checks_fences = False
@@ -72,7 +72,7 @@ class Logs(AggregateRecorder):
 
     @abstractmethod
     def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
-        """Make a log with its first events, whole or not at all. Raise `ConflictError` if taken."""
+        """Create a log and its first events atomically. Raise `ConflictError` if it exists."""
 
     @abstractmethod
     def info(self, session_id: str) -> LogInfo:
@@ -80,20 +80,20 @@ class Logs(AggregateRecorder):
 
     @abstractmethod
     def seal(self, session_id: str, length: int) -> None:
-        """End a log, if it is not yet sealed. Raise `IntegrityError` at another length."""
+        """Seal a log unless it is already sealed. Raise `IntegrityError` if `length` is wrong."""
 
     def reopen(self, session_id: str) -> None:
-        """Take writes again after a failed sync."""
+        """Accept writes again after a failed sync."""
 
     def is_sealed(self, session_id: str) -> bool:
-        """Tell whether a log is sealed, or raise `NotFoundError`."""
+        """Return whether a log is sealed, or raise `NotFoundError`."""
         return self.info(session_id).sealed
 
     def note_activity(self, session_id: str, now: int) -> None:
-        """Keep the instant of a write by a claim's holder. It need not outlast a power cut."""
+        """Record when a claim's holder last wrote. This need not survive a power cut."""
 
     def last_activity(self, session_id: str) -> int | None:
-        """Return the instant that was last kept."""
+        """Return when a claim's holder last wrote, if that was recorded."""
         return None
 
 
@@ -109,9 +109,9 @@ class Journals(AggregateRecorder):
         """Append one session's next events and drop all the earlier ones, atomically."""
 
     def is_unchanged(self, session_id: str, version: int) -> bool:
-        """Tell, with no lock, that a journal still ends at a version. If in doubt, say no."""
+        """Check without a lock that a journal still ends at `version`. If unsure, say `False`."""
         return False
 
     def raw_journal(self, session_id: str) -> bytes:
-        """Give a journal as it is stored, a record to a line, even if it is damaged."""
+        """Return a journal's stored bytes, one record per line, even if it is damaged."""
         return b""

@@ -17,7 +17,7 @@ _FIRST_SWEEP = 64
 
 @dataclass(slots=True)
 class Digest:
-    """A log's counts, its first user message, and what is wrong with it, if anything."""
+    """A log's counts, its first user message, and any damage."""
 
     event_count: int = 0
     box_count: int = 0
@@ -26,11 +26,11 @@ class Digest:
     damage: str | None = None
     stamp: object = None
     row: Any = None
-    """The row of the listing that was last made from it."""
+    """The listing row last built from this digest, cached for reuse."""
 
 
 class DigestCache:
-    """Reads each event once, and afterwards only what was appended."""
+    """Caches each log's digest, and updates it by reading only the new events."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -40,7 +40,7 @@ class DigestCache:
         self._lock = Lock()
 
     def get(self, session_id: str) -> Digest:
-        """Bring a log's digest up to date. Damage is reported in it, not raised."""
+        """Return a log's up-to-date digest. Damage is reported in the digest, not raised."""
         with self._lock:
             try:
                 digest = self._update(session_id, self._digests.get(session_id))
@@ -54,7 +54,7 @@ class DigestCache:
         return digest
 
     def knows(self, session_id: str) -> bool:
-        """Tell whether a log has been read before."""
+        """Return whether a log has been read before."""
         return session_id in self._digests
 
     def report(self, session_id: str, damage: str) -> None:
@@ -69,7 +69,7 @@ class DigestCache:
         self._reported.pop(session_id, None)
 
     def _sweep(self) -> None:
-        """Drop what other processes completed. Done at each doubling, its cost is constant."""
+        """Drop sessions that other processes completed. It runs only when the cache doubles."""
         for session_id in list(self._digests):
             if self._backend.store.receipts.find(Key("session", session_id)):
                 self.forget(session_id)

@@ -20,7 +20,7 @@ _CACHE_SIZE = 4096
 
 
 class CompletedError(NotFoundError):
-    """The session is no longer in progress. Services turn this into an answer or a conflict."""
+    """The session has been completed. Services turn this into a result or a conflict."""
 
     def __init__(self, receipt: CompletionReceipt) -> None:
         super().__init__(f"session {receipt.session_id or receipt.session_object_id} is complete")
@@ -28,7 +28,7 @@ class CompletedError(NotFoundError):
 
 
 class ControlRepository:
-    """Hands out each session's `Control`, current and under the session's lock."""
+    """Loads and saves each session's `Control` under the session's lock."""
 
     def __init__(self, backend: Backend) -> None:
         self.damaged: dict[str, str] = {}
@@ -37,39 +37,39 @@ class ControlRepository:
         self._store = backend.store
         self._cache: LRUCache[str, Control] = LRUCache(_CACHE_SIZE)
         self._unlisted: dict[str, frozenset[Key]] = {}
-        """The sessions that damage keeps out of the catalog, with the keys that can be read."""
+        """The damaged sessions left out of the catalog, each with its still readable keys."""
         self._indexing = Lock()
 
     def catalog(self) -> Catalog:
-        """Give the catalog, with every acknowledged write in it. Hold no session's lock."""
+        """Return the catalog with every acknowledged write in it. Call with no session locked."""
         self._backend.require_open()
         return self.index(self._store.catalog.outdated)
 
     def index(self, choose: Callable[[], Collection[str]]) -> Catalog:
-        """Give the catalog, with the chosen sessions up to date. Hold no session's lock."""
+        """Reindex the chosen sessions and return the catalog. Call with no session locked."""
         with self._indexing:
             chosen = choose()
-            # A scan that does not fit into the cache would only flush it.
+            # Caching a scan that is larger than the cache would only evict everything else.
             keep = len(chosen) <= _CACHE_SIZE
             for session_id in chosen:
-                self._index_again(session_id, keep)
+                self._reindex(session_id, keep)
         return self._store.catalog
 
     def find(self, key: Key) -> str | None:
-        """Give the ID of the session that has a key. If it is damaged, raise that."""
+        """Return the ID of the session that has a key. Raise if that session is damaged."""
         catalog = self.catalog()
-        # Looked at before and after, since another thread may be moving the session either way.
+        # Read before and after the lookup: another thread may be listing or unlisting it.
         unlisted = self._unlisted.copy()
         if found := catalog.find(key):
             return found
         for session_id, keys in (unlisted | self._unlisted).items():
             if key in keys:
-                with self.hold(session_id):  # unless it raises, it is mended and listed again
+                with self.hold(session_id):  # raises if still damaged, else lists it again
                     found = catalog.find(key)
         return found
 
     def check(self, session_ids: Iterable[str]) -> None:
-        """Read some journals, so that `damaged` is right about them."""
+        """Read these sessions' journals to bring `damaged` up to date."""
         for session_id in session_ids:
             with suppress(*DAMAGE), self.hold(session_id):
                 pass
@@ -77,19 +77,22 @@ class ControlRepository:
     def records(
         self, phase: Phase | None, after: Position | None = None, limit: int | None = None
     ) -> list[SessionRecord]:
-        """Give a page of the catalog. No writer announces damage, so it is left out here."""
+        """Return a page of records, minus damaged sessions, which the catalog may still list."""
         page = self.catalog().page(phase, after, limit and limit + len(self.damaged))
         return [record for record in page if record.id not in self.damaged][:limit]
 
     def receipt(self, session_or_archive_id: str) -> CompletionReceipt | None:
-        """Find a completed session."""
+        """Return a completed session's receipt, or `None`."""
         find = self._store.receipts.find
         return find(Key("session", session_or_archive_id)) or find(
             Key("archive", session_or_archive_id)
         )
 
     def receipt_if_gone(self, session_id: str) -> CompletionReceipt | None:
-        """Explain a failure on a session that had a record. Only completion may take its log."""
+        """Return the receipt if a session that had a record has since been completed.
+
+        Only completion deletes a log, so a missing log with no receipt is a `CorruptionError`.
+        """
         try:
             with suppress(*DAMAGE):
                 self._store.logs.info(session_id)
@@ -118,12 +121,12 @@ class ControlRepository:
 
     @contextmanager
     def read(self, session_id: str) -> Iterator[Control]:
-        """Hold a session in progress. Raise `CompletedError` for a completed one."""
+        """Lock and load a session in progress. Raise `CompletedError` for a completed one."""
         self._backend.require_open()
         try:
             require_id(session_id, "id")
         except ValueError:
-            # An archive's ID can be any text, but never gets near a path.
+            # An archive ID can be any text, which is safe because it is never used in a path.
             if receipt := self.receipt(require_text(session_id, "id")):
                 raise CompletedError(receipt) from None
             raise
@@ -137,7 +140,7 @@ class ControlRepository:
 
     @contextmanager
     def read_by(self, key: Key) -> Iterator[Control]:
-        """Hold the session in progress that has a command or a stop."""
+        """Lock and load the session in progress that has this command or stop."""
         if session_id := self.find(Key(key.kind, require_id(key.value, f"the {key.kind}'s ID"))):
             with self.hold(session_id) as control:
                 if key.value in (control.commands if key.kind == "command" else control.stops):
@@ -147,7 +150,7 @@ class ControlRepository:
 
     @contextmanager
     def hold(self, session_id: str) -> Iterator[Control]:
-        """Hold a session that may have no lifecycle record."""
+        """Lock and load a session, even if it has no lifecycle record."""
         with self._store.lock(session_id):
             yield self._current(session_id)
 
@@ -159,7 +162,7 @@ class ControlRepository:
         self._index(control.evolve(events))
 
     def check_fits(self, session_id: str, change: Change) -> None:
-        """Refuse a change that is too large, before anything is written on its account."""
+        """Reject a change that is too large to store, before anything else is written for it."""
         (event,) = self._events(Control(session_id), [change])
         self._backend.codecs.journal.to_stored_event(event)
 
@@ -181,7 +184,7 @@ class ControlRepository:
             self._cache.get(session_id, evict=True)
 
     def _current(self, session_id: str, keep: bool = True) -> Control:
-        """Load a locked session, and note whether it is damaged."""
+        """Load a locked session, and record whether it is damaged."""
         try:
             control = self._load(session_id, keep)
         except BaseException as error:
@@ -213,7 +216,7 @@ class ControlRepository:
             return control
         return control.evolve(journal.after(session_id, control.version))
 
-    def _index_again(self, session_id: str, keep: bool) -> None:
+    def _reindex(self, session_id: str, keep: bool) -> None:
         catalog = self._store.catalog
         with self._store.lock(session_id):
             try:

@@ -24,20 +24,20 @@ from kcode_session_history.domain.errors import (
 )
 from kcode_session_history.domain.json_values import same_json
 
-_LEAST_WEIGHT = 16 * 1024
+_MIN_WEIGHT = 16 * 1024
 
 
-class _Kept(NamedTuple):
+class _Entry(NamedTuple):
     log: StoredLog
     info: LogInfo
 
     @property
     def weight(self) -> int:
-        return max(self.info.size, _LEAST_WEIGHT)
+        return max(self.info.size, _MIN_WEIGHT)
 
 
 class LogCache:
-    """Lends out logs. One that is out belongs to its borrower alone."""
+    """Lends out cached logs. A borrower has exclusive use of a log until it gives it back."""
 
     def __init__(
         self, backend: Backend, controls: ControlRepository, gate: WriteGate, capacity: int
@@ -47,13 +47,13 @@ class LogCache:
         self._gate = gate
         self._capacity = capacity
         self._weight = 0
-        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._lock = Lock()
 
     def take(self, metadata: SessionMetadata, replayed: Ledger | None = None) -> StoredLog:
         """Return an up-to-date log. Its header must match the metadata.
 
-        Whoever has just made the log can bring its ledger, which saves a replay.
+        A caller that has just created the log can pass its ledger as `replayed` to skip the replay.
         """
         if replayed:
             return StoredLog(self._backend, self._gate, metadata, replayed)
@@ -66,29 +66,32 @@ class LogCache:
         return log
 
     def give_back(self, log: StoredLog) -> None:
-        """Keep a log for the next borrower, if it can be trusted and there is room."""
+        """Cache a log for the next borrower, if it is reusable and there is room."""
         if not log.reusable or not self._capacity:
             return
         with suppress(SessionHistoryError):
-            kept = _Kept(log, log.info())
+            entry = _Entry(log, log.info())
             self.discard(log.id)
             with self._lock:
-                if kept.weight <= self._capacity and self._kept.setdefault(log.id, kept) is kept:
-                    self._weight += kept.weight
+                if (
+                    entry.weight <= self._capacity
+                    and self._entries.setdefault(log.id, entry) is entry
+                ):
+                    self._weight += entry.weight
                 while self._weight > self._capacity:
-                    self._weight -= self._kept.popitem(last=False)[1].weight
+                    self._weight -= self._entries.popitem(last=False)[1].weight
 
     @contextmanager
     def borrow(self, session_id: str, metadata: SessionMetadata | None) -> Iterator[StoredLog]:
-        """Use a log for a moment. Without metadata, all but its projection is still right."""
+        """Borrow a log for a `with` block. Without metadata, only its projection is unreliable."""
         log = self._take(metadata or SessionMetadata(session_id, SessionKind.CONVERSATION, "", 0))
-        # After an error, a transaction may have rolled back what the log holds in memory.
+        # No `finally`: after an error, the log may hold events that were rolled back.
         yield log
         self.give_back(log)
 
     @contextmanager
     def changing(self, record: SessionRecord, call: str) -> Iterator[StoredLog]:
-        """Borrow a log to change it. If the session completes meanwhile, say that instead."""
+        """Borrow a log for writing. If the session completes meanwhile, raise that instead."""
         try:
             with self.borrow(record.id, record.metadata) as log:
                 yield log
@@ -97,36 +100,36 @@ class LogCache:
                 raise refusal(record.id, Phase.COMPLETE, call) from None
             raise
 
-    def discard(self, session_id: str) -> _Kept | None:
-        """Forget a log."""
+    def discard(self, session_id: str) -> _Entry | None:
+        """Remove a log from the cache, and return its entry if it had one."""
         with self._lock:
-            kept = self._kept.pop(session_id, None)
-            self._weight -= kept.weight if kept else 0
-        return kept
+            entry = self._entries.pop(session_id, None)
+            self._weight -= entry.weight if entry else 0
+        return entry
 
     def clear(self) -> None:
-        """Forget every log."""
+        """Empty the cache."""
         with self._lock:
-            self._kept.clear()
+            self._entries.clear()
             self._weight = 0
 
     def _take(self, metadata: SessionMetadata) -> StoredLog:
         self._backend.require_open()
-        kept = self.discard(metadata.session_id)
-        first = kept.log.ledger.initial_metadata if kept else metadata
-        if kept and first == metadata and same_json(first.channel, metadata.channel):
-            # Whatever is wrong with a kept log, a replay has the last word.
+        entry = self.discard(metadata.session_id)
+        first = entry.log.ledger.initial_metadata if entry else metadata
+        if entry and first == metadata and same_json(first.channel, metadata.channel):
+            # If the cached log has any problem, fall back to a full replay.
             with suppress(ConflictError, CorruptionError):
-                if _bring_up_to_date(kept):
-                    return kept.log
+                if _bring_up_to_date(entry):
+                    return entry.log
         return StoredLog(self._backend, self._gate, metadata)
 
 
-def _bring_up_to_date(kept: _Kept) -> bool:
-    """Take in what was appended. Give `False` if the log has changed in any other way."""
-    log, info = kept.log, kept.log.info()
-    grown = info.header == log.header and info.length > kept.info.length
-    if info != kept.info and not grown:
+def _bring_up_to_date(entry: _Entry) -> bool:
+    """Apply newly appended events. Return `False` if the log has changed in any other way."""
+    log, info = entry.log, entry.log.info()
+    grown = info.header == log.header and info.length > entry.info.length
+    if info != entry.info and not grown:
         return False
     log.check_objects()
     if (info.length, info.sealed) != (log.length, log.sealed):

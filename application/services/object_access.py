@@ -1,4 +1,4 @@
-"""Takes uploads, and serves objects and archives, before and after completion."""
+"""Accepts uploads, and serves objects and archives, before and after completion."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ObjectService:
-    """Objects by session ID, for callers that hold no `Session`."""
+    """Access to objects by session ID, for callers that have no `Session`."""
 
     _backend: Backend
     _work: WorkFactory
@@ -43,13 +43,13 @@ class ObjectService:
     ) -> PendingId:
         """Upload bytes or a binary file to an active session that has no unfinished command."""
         with self._work(id, "stage_object") as work:
-            lifecycle.check_upload(work.decision)  # If it is refused now, nothing is streamed.
+            lifecycle.check_upload(work.decision)  # Fail early, before streaming any data.
         name = "uploaded-object" if file_name is None else file_name
         with self._logs.changing(work.decision.record, "stage_object") as log:
             return log.stage(data, media_type, name, upload_lock=self._accepting_upload(id))
 
     def read_object(self, id: str, pending_id: PendingId | str) -> StoredObject:
-        """Give an object's verified bytes, from a completed session too."""
+        """Return an object's verified bytes. This also works for a completed session."""
 
         def read(source: ObjectSource) -> StoredObject:
             chunks, info = source
@@ -62,11 +62,11 @@ class ObjectService:
         return self._with_object(id, PendingId(pending_id), lambda source: ObjectStream(*source))
 
     def read_archive(self, archive_id: str) -> bytes:
-        """Give a session's archive, or an object that a receipt names."""
+        """Return a session's archive, or an object that a receipt names."""
         return b"".join(self._archived(archive_id))
 
     def open_archive(self, archive_id: str) -> ObjectStream:
-        """Verify what `read_archive` would give, and open it as a binary file."""
+        """Verify the data that `read_archive` returns, and open it as a binary file."""
         return ObjectStream(lambda: self._archived(archive_id))
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Takes stop requests, and lets running work notice them."""
+"""Records stop requests, and lets running work poll for them."""
 
 import math
 import time
@@ -43,18 +43,18 @@ class StopService:
         return Created(stop, created=True)
 
     def stop_heads(self) -> list[StopRequest]:
-        """List each session's earliest pending stop, oldest first. Idle, it costs little."""
+        """List each session's earliest pending stop, oldest first. It is cheap when idle."""
         heads = self._controls.catalog().stop_heads()
         heads = [head for head in heads if head.session_id not in self._controls.damaged]
         return sorted(heads, key=lambda head: (instant(head.requested_at), head.id))
 
     def pending_stop(self, id: str) -> StopRequest | None:
-        """Get a session's earliest pending stop. It is cheap enough to ask between tokens."""
+        """Return a session's earliest pending stop. It is cheap enough to call between tokens."""
         with self._controls.read(id) as control:
             return control.stop_head
 
     def wait_for_stop(self, id: str, timeout: float = math.inf) -> StopRequest | None:
-        """Wait for a session to have a pending stop, from any process. On timeout give `None`."""
+        """Wait for a pending stop from any process, and return it, or `None` on timeout."""
         deadline = time.monotonic() + require_seconds(timeout, "timeout")
         while not (stop := self.pending_stop(id)) and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, STOP_POLL_SECONDS))

@@ -18,11 +18,11 @@ from kcode_session_history.domain.errors import DAMAGE, InvalidInputError
 
 @dataclass(frozen=True, slots=True)
 class SessionSummary:
-    """One row of the listing. A completed session goes by its archive's ID, and has no counts."""
+    """One row of the listing. A completed session has its archive's ID, and no counts."""
 
     id: str
     phase: Phase | None
-    """`None`, like `record`, only if the session's journal is damaged."""
+    """`None` only if the session's journal is damaged, in which case `record` is `None` too."""
     updated_at: str
     record: SessionRecord | None = None
     title: str | None = None
@@ -45,7 +45,7 @@ class SessionSummary:
 
 @dataclass(frozen=True, slots=True)
 class Health:
-    """The state of a store: `damaged` has the IDs of its damaged sessions."""
+    """The result of a health check. `damaged` lists the IDs of the damaged sessions."""
 
     damaged: list[str]
 
@@ -56,7 +56,7 @@ class Health:
 
 
 class ListingService:
-    """Scans over all sessions. None of them replays a log."""
+    """Runs the queries that span all sessions, without replaying any log."""
 
     def __init__(self, backend: Backend, controls: ControlRepository) -> None:
         self._backend = backend
@@ -83,7 +83,7 @@ class ListingService:
         start = None if after is None else _parse_cursor(after)
         live = self._records(phase, start, limit)
         done = self._store.receipts.page(start, limit) if phase in (None, Phase.COMPLETE) else []
-        # One that completed between the two queries is listed once.
+        # A session that completed between the two queries must be listed only once.
         completed = {receipt.session_id for receipt in done}
         rows: Iterable[SessionSummary] = (self._row(it) for it in live if it.id not in completed)
         unreadable = self._unreadable(start) if phase is None else []
@@ -92,7 +92,7 @@ class ListingService:
         return list(islice(rows, limit))
 
     def find_ids(self, prefix: str) -> list[str]:
-        """List the sessions whose ID, or archive ID, starts with a prefix. An exact one wins."""
+        """List the sessions whose ID or archive ID starts with a prefix. An exact match wins."""
         require_text(prefix, "prefix")
         self._backend.require_open()
         stored = (name for name in self._store.session_ids() if name.startswith(prefix))
@@ -113,10 +113,10 @@ class ListingService:
     def _records(
         self, phase: Phase | None, start: Position | None = None, limit: int | None = None
     ) -> list[SessionRecord]:
-        """Give a page of the sessions whose journals are sound."""
+        """Return a page of the sessions whose journals are undamaged."""
         controls = self._controls
         if limit != 0:
-            controls.check(list(controls.damaged))  # nobody announces a restored backup
+            controls.check(list(controls.damaged))  # a backup may have been restored since
         while True:
             records = controls.records(phase, start, limit)
             if self._store.keeps_catalog:
