@@ -7,7 +7,7 @@ from kcode_session_history.domain.errors import CorruptionError
 
 
 def verified(chunks: Iterable[bytes], digest: bytes, damage: CorruptionError) -> Iterator[bytes]:
-    """Pass data on, but hold its last chunk back until the hash is known to be right."""
+    """Yield the chunks, holding back the last one until the hash has been verified."""
     hasher, held = sha256(), b""
     for chunk in chunks:
         if held:

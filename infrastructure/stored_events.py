@@ -1,4 +1,4 @@
-"""What every recorder of positional streams needs."""
+"""Helpers shared by the recorders of all stores."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from kcode_session_history.domain.errors import InvalidInputError
 
 
 class LightEvent(StoredEvent):
-    """A stored event that takes a fifth of the time to make, because it is not frozen."""
+    """A stored event that is five times faster to create, because it is not frozen."""
 
     __slots__ = ("originator_id", "originator_version", "state", "topic")
     __setattr__, __delattr__ = object.__setattr__, object.__delattr__
@@ -31,21 +31,21 @@ class LightEvent(StoredEvent):
 
 
 def check_follows(events: Sequence[StoredEvent], version: int) -> None:
-    """Refuse a batch that is not the next events of one stream."""
+    """Raise `IntegrityError` unless the events are of one stream and directly follow `version`."""
     for expected, event in enumerate(events, version + 1):
         if event.originator_version != expected or event.originator_id != events[0].originator_id:
             raise IntegrityError(f"the next version of {events[0].originator_id} is {expected}")
 
 
 def check_payloads(events: Sequence[StoredEvent]) -> None:
-    """Refuse what a log file could not give back. There, a last space marks an unfinished batch."""
+    """Reject payloads that a log file cannot hold: a trailing space marks an unfinished batch."""
     for event in events:
         if not event.state[-1:].strip():
             raise InvalidInputError("an event's payload must not be empty or end in white space")
 
 
 class TailRecorder(AggregateRecorder):
-    """A recorder that reads all that follows a version, and applies the rest of a query to that."""
+    """A recorder that implements `select_events` by filtering the result of `read_after`."""
 
     @abstractmethod
     def read_after(self, originator_id: UUID | str, version: int) -> Sequence[StoredEvent]:

@@ -1,7 +1,8 @@
-"""The bytes of a `.session-log`. No I/O.
+"""Encodes and decodes the bytes of a `.session-log`, without doing I/O.
 
-After the magic come frames: a kind, a length, the payload's SHA-256, and the payload. Each event
-of a batch but the last ends in a space, so a batch that a crash cut short can be recognised.
+The magic bytes are followed by frames: a kind, a length, the payload's SHA-256, and the payload.
+Every event of a batch except the last ends in a space, so a batch that a crash cut short can be
+recognised.
 """
 
 import re
@@ -21,7 +22,7 @@ MAGIC = b"KSESSIONLOG\n"
 HEADER, EVENT, SEAL = 1, 2, 3
 
 _PREFIX = struct.Struct("<BQ32s")
-_HASHER = sha256()  # a copy spares OpenSSL its search for the algorithm
+_HASHER = sha256()  # copying this avoids OpenSSL's algorithm lookup
 _CONTINUED = b" "
 _CONTROL_BYTE = re.compile(rb"[\x00-\x1f]")
 
@@ -39,7 +40,7 @@ def encode_header(header: LogHeader) -> bytes:
 
 
 def encode_batch(events: Sequence[StoredEvent], offset: int) -> tuple[bytes, list[int]]:
-    """Encode events that must be read whole or not at all, and give the offset after each."""
+    """Encode events as an all-or-nothing batch. Return the bytes and each event's end offset."""
     last = frame(EVENT, events[-1].state)
     if len(events) == 1:
         return last, [offset + len(last)]
@@ -48,7 +49,7 @@ def encode_batch(events: Sequence[StoredEvent], offset: int) -> tuple[bytes, lis
 
 
 def decode_header(data: bytes, path: str, session_id: str | None = None) -> tuple[LogHeader, int]:
-    """Decode the start of a log, and give the offset that follows it. Check its ID, if given."""
+    """Return a log's header and the offset after it. Check the session ID if one is given."""
     if not data.startswith(MAGIC):
         raise CorruptionError("not a session log: the magic is wrong", path, 0)
     start = len(MAGIC) + _PREFIX.size
@@ -74,7 +75,7 @@ def decode_header(data: bytes, path: str, session_id: str | None = None) -> tupl
 
 @dataclass(slots=True)
 class FrameScan:
-    """The acknowledged events in some bytes. What lies after `end` is a torn tail, or `damage`."""
+    """The acknowledged events found by a scan. Bytes after `end` are a torn tail or `damage`."""
 
     end: int
     payloads: list[bytes] = field(default_factory=list)
@@ -106,7 +107,7 @@ def scan(data: bytes, at: int, base: int, path: str) -> FrameScan:
             at, problem = end, None if _only_zeros(data, end) else "data follows the seal"
             break
         else:
-            problem = None if _only_zeros(data, at) else _fault(kind, length, digest, payload)
+            problem = None if _only_zeros(data, at) else _diagnose(kind, length, digest, payload)
             break
         at = end
     del payloads[closed:], ends[closed:]
@@ -119,15 +120,15 @@ def _only_zeros(data: bytes, start: int) -> bool:
     return data.count(0, start) == len(data) - start
 
 
-def _fault(kind: int, length: int, digest: bytes, present: bytes) -> str | None:
-    """Say what is wrong with a frame, or give `None` if a crash only cut it short."""
+def _diagnose(kind: int, length: int, digest: bytes, present: bytes) -> str | None:
+    """Return what is wrong with a frame, or `None` if a crash merely cut it short."""
     if kind not in (EVENT, SEAL):
         return f"a frame has the wrong kind, {kind}"
     if len(present) == length:
         whole = sha256(present).digest() == digest
         return f"a frame has the wrong kind, {kind}" if whole else "a frame's checksum is wrong"
-    # A damaged length also points past the end. But then the payload is all there, and any frame
-    # after it has bytes that JSON never does.
+    # A corrupt length can also point past the end. In that case the whole payload is present, and
+    # any frame after it contains control bytes, which JSON never does.
     text = present.rstrip(b"\0")
     if kind == SEAL or _CONTROL_BYTE.search(text) or sha256(text).digest() == digest:
         return "a frame's length is wrong"

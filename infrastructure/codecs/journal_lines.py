@@ -18,7 +18,7 @@ def encode(record: bytes) -> bytes:
 
 @dataclass(slots=True)
 class JournalScan:
-    """The whole records in some bytes. What lies after `end` is a torn tail, or `damage`."""
+    """The complete records found by a scan. Bytes after `end` are a torn tail or `damage`."""
 
     end: int
     records: list[bytes] = field(default_factory=list)
@@ -40,7 +40,7 @@ def scan(data: bytes, base: int, path: str) -> JournalScan:
             found.records.append(record)
             found.ends.append(end)
         found.end = end
-    # A crash cannot put anything but a newline after a whole record.
+    # A complete record followed by anything but a newline is damage: no crash leaves that.
     tail = tail.rstrip(b"\0")
     if not tail.endswith(b"\r") and _record(tail[:-1]):
         found.damage = CorruptionError("a record's newline is damaged", path, found.end)

@@ -55,8 +55,8 @@ _UNSETTLED_WORD = re.compile(
 )
 _COMPACTED = re.compile(rb'\{[^{]*"event":"%b"' % SNAPSHOT.encode())
 _STRING = rb'\s*:\s*("(?:[^"\\]|\\.){1,1530}")'  # an ID is 255 bytes, each escaped in 6 at most
-# The kind of key, what marks a line that has one, and the key's own name.
-_PLACES = [
+# For each kind of key: the kind, a marker of the lines that hold one, and a pattern for its value.
+_KEY_PATTERNS = [
     (kind, marker, re.compile(name + _STRING))
     for kind, marker, name in (
         ("start", b"", b'"startIdempotencyId"'),
@@ -68,9 +68,9 @@ _PLACES = [
 
 
 def is_settled(records: Sequence[bytes]) -> bool:
-    """Tell, without decoding, that a journal has no claim on the lane and nothing to compact.
+    """Return `True` if a journal certainly has no ingress claim and nothing to compact.
 
-    `False` means perhaps not.
+    The records are not decoded, so `False` only means that it might.
     """
     if any(map(_UNSETTLED_WORD.search, records)):
         return False
@@ -104,7 +104,7 @@ class JournalMapper(JournalCodec):
     def keys_in(self, raw_journal: bytes) -> list[Key]:
         keys: dict[Key, None] = {}
         for line in raw_journal.splitlines():
-            for kind, marker, pattern in _PLACES:
+            for kind, marker, pattern in _KEY_PATTERNS:
                 for text in pattern.findall(line) if marker in line else ():
                     with suppress(ValueError):
                         keys[Key(kind, from_json(text))] = None

@@ -65,7 +65,7 @@ class _StoredUpload(TypedDict):
 
 _decode = TypeAdapter(_Stored).validator.validate_json
 _decode_upload = TypeAdapter(_StoredUpload).validator.validate_json
-# The IDs that follow from an event's position are filled in before anybody else sees the event.
+# These fill in the IDs derived from an event's position, before any other code sees the event.
 _set, _set_box_id = object.__setattr__, vars(BoxCreated)["box_id"].__set__
 
 
@@ -125,7 +125,7 @@ def _envelope(event: Event) -> str:
 
 
 def _stored_kind(kind: EventKind) -> object:
-    """Leave out the IDs that follow from a position. Plain dicts are also the fastest to write."""
+    """Return what to serialize, without the IDs derived from position. Dicts encode fastest."""
     if type(kind) is BoxCreated:
         owner, content = kind.owner, kind.content
         return {

@@ -10,7 +10,7 @@ from kcode_session_history.domain.checks import describe, require_record_size
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.errors import CorruptionError
 
-_MOST_DAMAGE = 100
+_MAX_ERRORS = 100
 
 
 def encode(receipt: CompletionReceipt) -> bytes:
@@ -22,7 +22,7 @@ def encode(receipt: CompletionReceipt) -> bytes:
 
 @dataclass(slots=True)
 class ReceiptScan:
-    """The receipts in some bytes. What lies after `end` is a torn tail."""
+    """The receipts found by a scan. Bytes after `end` are a torn tail."""
 
     end: int
     receipts: list[CompletionReceipt] = field(default_factory=list)
@@ -41,13 +41,13 @@ def scan(data: bytes, base: int, path: str) -> ReceiptScan:
                 found.receipts.append(_receipt(text))
         except ValueError as error:
             if found.end + len(line) >= text_end and _is_cut_off(text):
-                found.end += line.index(b"{")  # so that any start of the tail is itself a torn tail
+                found.end += line.index(b"{")  # so any prefix of the tail also reads as torn
                 break
             problem = describe(error) if isinstance(error, ValidationError) else error
             where = "a line" if base else f"line {number}"
             problem = f"{where} is not a receipt ({problem})"
             found.damage.append(CorruptionError(problem, path, found.end))
-            if len(found.damage) == _MOST_DAMAGE:
+            if len(found.damage) == _MAX_ERRORS:
                 break
         found.end += len(line)
     return found

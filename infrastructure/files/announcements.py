@@ -1,11 +1,11 @@
 """The change feed, which lets a poller skip the journals that have not changed.
 
-Under a session's lock, and before it writes, a writer appends the session's ID. A poller that
-finds the ID takes that lock, and so sees the write. The feed is never synced: it only matters to
-processes that are running, and each starts with a full scan.
+A writer appends the session's ID before it writes, under the session's lock. A poller that finds
+the ID takes that lock, and so sees the write. The feed is never synced: it only matters to running
+processes, and each of them starts with a full scan.
 
-Past a megabyte, the feed is replaced by a new one. Its first bytes are random, so a poller
-notices, and scans in full.
+Once the feed reaches a megabyte, a new one replaces it. Each feed starts with random bytes, so
+pollers notice the replacement and do a full scan.
 """
 
 import os
@@ -28,7 +28,7 @@ _IDENTITY_BYTES = 17
 
 
 class Announcements:
-    """One process's place in the feed."""
+    """Writes to the feed, and tracks how far this process has read it."""
 
     def __init__(self, files: Files, layout: Layout) -> None:
         self._files = files
@@ -37,19 +37,19 @@ class Announcements:
         self._offset = 0
 
     def announce(self, session_id: str) -> None:
-        """Say that a session is about to change."""
-        # The first newline parts it from any entry that a full disk cut short.
+        """Record that a session is about to change."""
+        # The leading newline separates this entry from one that a full disk cut short.
         entry = f"\n{secrets.token_hex(8)} {session_id};\n".encode()
         disk = self._files.disk
         while True:
             with self._files.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT) as fd:
                 if disk.size(fd) >= MAX_ANNOUNCEMENT_BYTES:
-                    self._begin_again()
+                    self._rotate()
                 elif disk.append(fd, entry) == len(entry):
                     return
 
     def poll(self) -> set[str] | None:
-        """Name the sessions announced since the last poll, or give `None` if any may have been."""
+        """Return the sessions announced since the last poll, or `None` if a full scan is needed."""
         identity, size, data = b"", 0, b""
         with suppress(MissingFileError), self._files.open(self._path) as fd:
             identity = self._files.disk.read(fd, _IDENTITY_BYTES, 0)
@@ -67,8 +67,8 @@ class Announcements:
         """Make the next poll ask for a full scan."""
         self._identity = None
 
-    def _begin_again(self) -> None:
-        # Never removed or empty: to a poller, that is how a store looks that nobody has written to.
+    def _rotate(self) -> None:
+        # Never remove or empty the feed: a poller would take that for a store with no writes yet.
         with Scratch(self._files, os.path.dirname(self._path)) as scratch:
             scratch.write([f"\n{secrets.token_hex(8)}\n".encode()])
             scratch.rename(self._path)
@@ -91,7 +91,7 @@ class FileCatalog(MemoryCatalog):
         try:
             changed = self._feed.poll()
             if changed is None:
-                # Logs too: a session that is being created may have no journal yet.
+                # Include logs, because a session that is being created may have no journal yet.
                 on_disk = self._layout.group(self._files.names(self._layout.sessions))
                 changed = {*on_disk, *self._listings.copy()}
         except BaseException:
@@ -115,4 +115,4 @@ class FileCatalog(MemoryCatalog):
     def _settle(self, session_id: str) -> None:
         self._outdated.discard(session_id)
         if not self._outdated:
-            self._outdated = set()  # an emptied set keeps its table, and is slow to go through
+            self._outdated = set()  # an emptied set keeps its table, and is slow to iterate

@@ -14,7 +14,7 @@ class Disk:
     """The real file system."""
 
     def open(self, path: str, flags: int) -> int:
-        """Open a file, or with `O_RDONLY` a directory. A new file is its owner's alone."""
+        """Open a file, or a directory with `O_RDONLY`. New files are private to their owner."""
         try:
             return os.open(path, flags, 0o600)
         except FileNotFoundError:
@@ -34,24 +34,24 @@ class Disk:
         return os.pread(fd, size, offset)
 
     def write(self, fd: int, data: bytes | memoryview, offset: int) -> int:
-        """Write some of the data, and give how much."""
+        """Write some of the data, and return the number of bytes written."""
         return os.pwrite(fd, data, offset)
 
     def append(self, fd: int, data: bytes) -> int:
-        """Write to a file opened with `O_APPEND`, and give how much."""
+        """Write to a file opened with `O_APPEND`, and return the number of bytes written."""
         return os.write(fd, data)
 
     def size(self, fd: int) -> int:
-        # Not fstat: Linux would then give the next write a new timestamp, which its sync pays for.
+        # After an fstat, Linux gives the next write a new timestamp, which slows its sync.
         return os.lseek(fd, 0, os.SEEK_END)
 
     def stamp(self, fd: int) -> object:
-        """Give something that differs once the file has been changed or replaced."""
+        """Return a value that changes whenever the file is modified or replaced."""
         status = os.fstat(fd)
         return status.st_ino, status.st_mtime_ns
 
     def status(self, path: str) -> tuple[int, object] | None:
-        """Give a file's size and its `stamp` without opening it, or `None` if the name is free."""
+        """Return a file's size and `stamp` without opening it, or `None` if it does not exist."""
         try:
             status = os.lstat(path)
         except FileNotFoundError:
@@ -69,18 +69,18 @@ class Disk:
             os.fdatasync(fd)
 
     def sync_directory(self, fd: int) -> None:
-        """Make a directory's names durable."""
+        """Make a directory's entries durable."""
         if sys.platform == "darwin":
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
         else:
             os.fsync(fd)
 
     def lock(self, fd: int) -> None:
-        """Wait for a file's lock. It belongs to the descriptor, so it keeps threads out too."""
+        """Wait for a file's lock. It belongs to the descriptor, so it excludes threads too."""
         fcntl.flock(fd, fcntl.LOCK_EX)
 
     def is_locked(self, fd: int) -> bool:
-        """Tell whether another descriptor has the lock. If not, nobody gets it until `unlock`."""
+        """Return whether another descriptor has the lock. If not, block others until `unlock`."""
         try:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -24,13 +24,13 @@ class FileArchive:
 
     def put(self, chunks: Iterable[bytes]) -> str:
         hasher = sha256()
-        # Staged among the sessions, so that start-up never has to list the archive.
+        # Stage it in the sessions directory, so that start-up never has to list the archive.
         with Scratch(self._files, self._layout.sessions) as scratch:
             for chunk in chunks:
                 hasher.update(chunk)
                 scratch.write([chunk])
             scratch.sync()
-            # Over any file of that name: it might be damaged, or not yet durable.
+            # Overwrite any existing file, which might be damaged or not yet durable.
             scratch.publish(os.path.join(self._layout.archive, hasher.hexdigest()))
         return hasher.hexdigest()
 

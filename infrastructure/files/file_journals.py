@@ -31,12 +31,12 @@ class _JournalCursor:
     """How far a journal has been read. `ends[n]` is the offset that follows its record n."""
 
     identity: bytes = b""
-    """The file's first bytes. Inode numbers are reused too soon to tell that it was replaced."""
+    """The file's first bytes, to detect a replacement. Inode numbers are reused too quickly."""
     replaced_versions: int = 0
     ends: "array[int]" = field(default_factory=lambda: array("Q", [0]))
     end: int = 0
     verified: object = None
-    """A version, with the size and the stamp that the file had when it last ended there."""
+    """A version, with the file's size and stamp when it was last seen to end at that version."""
 
     @property
     def version(self) -> int:
@@ -49,7 +49,7 @@ class _JournalCursor:
 
 
 class FileJournals(TailRecorder, Journals):
-    """Its callers hold the session's lock."""
+    """The journals of a file store. Callers must hold the session's lock."""
 
     def __init__(self, files: Files, layout: Layout, feed: Announcements, intents: Intents) -> None:
         self._files = files
@@ -85,7 +85,7 @@ class FileJournals(TailRecorder, Journals):
         self._files.require_synced(path)
         records = [event.state for event in events]
         if events[0].originator_version > 1:
-            # A key that readers ignore makes the first checksum, the file's identity, unique.
+            # Readers ignore this key. It makes the first checksum, the file's identity, unique.
             records[0] = b'{"generation":"%b",%b' % (uuid4().hex.encode(), records[0][1:])
         lines = list(map(journal_lines.encode, records))
         self._feed.announce(session_id)
@@ -116,7 +116,7 @@ class FileJournals(TailRecorder, Journals):
         return False
 
     def is_at(self, session_id: str, version: int) -> bool:
-        """Tell whether a locked session's journal ends at a version."""
+        """Return whether a locked session's journal ends at a version."""
         if self.is_unchanged(session_id, version):
             return True
         cursor = self._cursors.get(session_id)
@@ -130,20 +130,20 @@ class FileJournals(TailRecorder, Journals):
         return b""
 
     def forget(self, session_id: str) -> None:
-        """Drop what is known about a journal."""
+        """Drop the cached cursor of a journal."""
         self._cursors.pop(session_id, None)
 
     def _create(self, session_id: str, events: Sequence[StoredEvent]) -> None:
         try:
             self.replace(events)
         except SyncFailedError:
-            # It has its name, but the caller is about to hear that there is no such session.
+            # The file is in place, but the caller will be told that creation failed, so remove it.
             with suppress(StorageError):
                 self._files.remove(self._layout.journal(session_id))
             raise
 
     def _scan(self, session_id: str, fd: int, after: int | None) -> list[bytes]:
-        """Verify what follows a version, or else what is new, and give it."""
+        """Verify and return the records after version `after`, or by default the unread ones."""
         disk, cursor = self._files.disk, self._cursors.get(session_id) or _JournalCursor()
         identity, size = disk.read(fd, journal_lines.CHECKSUM_LENGTH, 0), disk.size(fd)
         if identity != cursor.identity or size < cursor.end:
@@ -160,7 +160,7 @@ class FileJournals(TailRecorder, Journals):
             self._intents.settle(session_id)
         cursor.ends[kept + 1 :] = array("Q", found.ends)
         cursor.end = found.end
-        if not data:  # Only a journal at rest is stamped, because that slows its next sync.
+        if not data:  # Stamp only an idle journal, because stamping slows its next sync.
             cursor.verified = cursor.version, (size, disk.stamp(fd))
         self._cursors[session_id] = cursor
         return found.records[max(0, wanted - kept) :]

@@ -49,7 +49,7 @@ class _LogCursor:
 
 @dataclass(slots=True, eq=False)
 class _LazyEvents(Sequence[StoredEvent]):
-    """Wraps each payload as it is read, so that a replay leaves the collector less to do."""
+    """Wraps payloads in events on demand, so that a replay makes less garbage collection work."""
 
     session_id: UUID | str
     first: int
@@ -73,7 +73,7 @@ class _LazyEvents(Sequence[StoredEvent]):
 
 
 class FileLogs(TailRecorder, Logs):
-    """Keeps no file open between calls, and reads only what it has not seen."""
+    """The logs of a file store. It keeps no file open between calls, and reads only new bytes."""
 
     checks_fences = True
 
@@ -86,14 +86,14 @@ class FileLogs(TailRecorder, Logs):
         self._on_create = on_create
         self._cursors: dict[str, _LogCursor] = {}
         self._durable: dict[str, int] = {}
-        """For each log that is open for writing, the offset up to which it is surely synced."""
+        """For each log that is open for writing, the offset up to which it is known durable."""
 
     def create(self, header: LogHeader, events: Sequence[StoredEvent] = ()) -> None:
         check_follows(events, 0)
         check_payloads(events)
         files, directory = self._files, self._layout.sessions
         path = self._layout.log(header.session_id)
-        # The file appears whole, so its events need no batch marks.
+        # The file appears atomically, so its events need no batch markers.
         body = b"".join(frames.frame(frames.EVENT, event.state) for event in events)
         with Scratch(files, directory) as scratch:
             scratch.write([frames.encode_header(header) + body])
@@ -119,7 +119,7 @@ class FileLogs(TailRecorder, Logs):
                 if cursor.sealed:
                     raise ConflictError(f"session {session_id} is sealed")
                 if fence := kwargs.get("fence"):
-                    self._pass(session_id, fence)
+                    self._check_fence(session_id, fence)
                 check_follows(stored_events, cursor.length)
                 batch, ends = frames.encode_batch(stored_events, cursor.end)
                 self._files.append(fd, path, batch, cursor.end, size)
@@ -164,7 +164,7 @@ class FileLogs(TailRecorder, Logs):
             raise self._missing(session_id) from None
 
     def is_sealed(self, session_id: str) -> bool:
-        # No event can end like a seal, so the last bytes tell, unless a crash left zeros there.
+        # No event ends like a seal, so the last bytes decide, unless a crash left zeros there.
         disk, seal = self._files.disk, frames.frame(frames.SEAL, b"")
         with suppress(MissingFileError), self._files.locked(self._layout.log(session_id)) as fd:
             end = disk.read(fd, len(seal), max(0, disk.size(fd) - len(seal)))
@@ -187,12 +187,12 @@ class FileLogs(TailRecorder, Logs):
             self._durable.setdefault(session_id, 0)
 
     def forget(self, session_id: str) -> None:
-        """Drop what is known about a log."""
+        """Drop the cached state of a log."""
         self._cursors.pop(session_id, None)
         self._durable.pop(session_id, None)
 
-    def _pass(self, session_id: str, fence: Fence) -> None:
-        """Check a fence. Its claimant is alive, because on files one dies only with its process."""
+    def _check_fence(self, session_id: str, fence: Fence) -> None:
+        """Check a fence. The claimant needs no check: here it lives as long as its process."""
         version = fence.journal_version
         if version is not None and not self._journals.is_at(session_id, version):
             raise FencedError(f"the journal of session {session_id} has changed")
@@ -200,12 +200,12 @@ class FileLogs(TailRecorder, Logs):
             self.note_activity(session_id, fence.now)
 
     def _settle(self, session_id: str, fd: int, end: int) -> None:
-        """Sync what others wrote before a handle builds on it: they may have died too soon."""
+        """Sync others' writes before a handle builds on them, in case they died before syncing."""
         durable = self._durable.get(session_id)
         if durable is not None and durable != end:
             files, path = self._files, self._layout.log(session_id)
             files.sync(fd, path)
-            # A journal is only made once its log's name is durable.
+            # If a journal exists, the log's directory entry is already durable.
             if not durable and not files.exists(self._layout.journal(session_id)):
                 files.sync_directory(self._layout.sessions, on_behalf_of=path)
             self._durable[session_id] = end
@@ -221,9 +221,9 @@ class FileLogs(TailRecorder, Logs):
         return cursor, size
 
     def _scan(self, session_id: str, fd: int, known: int) -> tuple[_LogCursor, list[bytes]]:
-        """Verify what follows the first `known` events, and give it."""
+        """Verify the log after its first `known` events. Return the cursor and those payloads."""
         path = self._layout.log(session_id)
-        # Taken out, so that damage leaves no cursor for a later write to trust.
+        # Remove the cursor first, so that damage leaves none for a later write to trust.
         cursor = self._cursors.pop(session_id, None)
         if cursor and known and self._files.disk.size(fd) >= cursor.end:
             kept = min(known, cursor.length)

@@ -21,7 +21,7 @@ _PREFIX = struct.Struct("<12sHIIQ32s")
 
 
 def encode_header(file_name: str, media_type: str, size: int, digest: bytes) -> bytes:
-    """Encode all that comes before the data."""
+    """Encode the header that precedes an object's data."""
     texts = [text.encode() for text in (LOG_FORMAT_VERSION, file_name, media_type)]
     return _PREFIX.pack(MAGIC, *map(len, texts), size, digest) + b"".join(texts)
 
@@ -29,7 +29,7 @@ def encode_header(file_name: str, media_type: str, size: int, digest: bytes) -> 
 def decode_header(
     read: Callable[[int, int], bytes], file_size: int, path: str
 ) -> tuple[ObjectInfo, bytes]:
-    """Describe an object and give its hash. `read` takes an offset and a size."""
+    """Return an object's description and hash. `read` takes an offset and a size."""
     prefix = read(0, _PREFIX.size)
     if len(prefix) < _PREFIX.size or not prefix.startswith(MAGIC):
         raise CorruptionError("not a pending object: its header is wrong", path, 0)
@@ -50,7 +50,7 @@ def decode_header(
 
 
 class _StagedFile:
-    """A synced scratch file that already has the object's form."""
+    """A synced scratch file that is already in the `.pending-object` format."""
 
     def __init__(
         self, objects: "FileObjects", session_id: str, file_name: str, media_type: str
@@ -76,7 +76,7 @@ class _StagedFile:
         if file_name == staged_name:
             self.scratch.publish(objects.layout.object(self._session_id, event_id))
             return
-        # Rare: an unnamed object is called after its position, and an upload took that.
+        # Rare: an unnamed object is named after its position, and an upload took that position.
         data = objects.read_file(self.scratch.path)
         with objects.stage(self._session_id, data, file_name, media_type) as renamed:
             renamed.place(event_id, file_name)

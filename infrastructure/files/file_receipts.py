@@ -15,11 +15,11 @@ from kcode_session_history.infrastructure.files.operations import (
 )
 from kcode_session_history.infrastructure.memory.memory_indexes import MemoryReceipts
 
-_LANDMARK_BYTES = 256
+_COMPARED_BYTES = 256
 
 
 class FileReceipts:
-    """Reads only what was appended, unless somebody has edited the file."""
+    """The receipts file. Only new lines are read, unless the file has been edited."""
 
     def __init__(self, files: Files, layout: Layout) -> None:
         self._files = files
@@ -27,7 +27,7 @@ class FileReceipts:
         self._path = layout.receipts
         self._index = MemoryReceipts()
         self._end = 0
-        self._landmark = b""
+        self._last_bytes = b""
         """The bytes before `_end`. If they differ, the file was edited."""
         self._seen: object = None
 
@@ -38,15 +38,15 @@ class FileReceipts:
             if listed := self._index.find(Key("archive", receipt.session_object_id)):
                 return listed
             if not self._end:
-                # Before the write, so that a list with anything in it has a durable name.
+                # Sync before the first write, so that a non-empty file is always durably named.
                 files.sync_directory(self._layout.root, on_behalf_of=self._path)
-            if self._landmark and not self._landmark.endswith(b"\n"):
+            if self._last_bytes and not self._last_bytes.endswith(b"\n"):
                 line = b"\n" + line
             files.append(fd, self._path, line, self._end, files.disk.size(fd))
             self._end += len(line)
-            self._landmark = (self._landmark + line)[-_LANDMARK_BYTES:]
+            self._last_bytes = (self._last_bytes + line)[-_COMPARED_BYTES:]
             self._index.append(receipt)
-            with suppress(OSError):  # the receipt is listed, whatever happens now
+            with suppress(OSError):  # the receipt is stored, so the call must not fail now
                 self._seen = self._state(fd)
         return receipt
 
@@ -60,8 +60,8 @@ class FileReceipts:
         return self.current().page(after, limit)
 
     def current(self) -> MemoryReceipts:
-        """Give the index, with every receipt that is listed by now."""
-        # Every read of a session asks, so the usual answer takes one system call.
+        """Return the index, updated with every receipt written so far."""
+        # Every session read calls this, so the usual case takes only one system call.
         try:
             if self._files.disk.status(self._path) == self._seen:
                 return self._index
@@ -75,12 +75,14 @@ class FileReceipts:
         return self._files.disk.size(fd), self._files.disk.stamp(fd)
 
     def _catch_up(self, fd: int) -> None:
-        """The file's lock is held, and it keeps this process's other threads out too."""
+        """Index new receipts. The caller holds the file's lock, which also excludes our threads."""
         state, read = self._state(fd), self._files.read
         if state == self._seen:
             return
-        landmark = read(fd, self._end - len(self._landmark), len(self._landmark))
-        grown = state[0] > self._end and landmark == self._landmark and landmark.endswith(b"\n")
+        last_bytes = read(fd, self._end - len(self._last_bytes), len(self._last_bytes))
+        grown = (
+            state[0] > self._end and last_bytes == self._last_bytes and last_bytes.endswith(b"\n")
+        )
         index, start = (self._index, self._end) if grown else (MemoryReceipts(), 0)
         found = receipt_lines.scan(read(fd, start), start, self._path)
         if found.damage:
@@ -90,6 +92,6 @@ class FileReceipts:
             self._files.sync(fd, self._path)
         for receipt in found.receipts:
             index.append(receipt)
-        size = min(found.end, _LANDMARK_BYTES)
-        self._landmark = read(fd, found.end - size, size)
+        size = min(found.end, _COMPARED_BYTES)
+        self._last_bytes = read(fd, found.end - size, size)
         self._index, self._end, self._seen = index, found.end, state

@@ -47,7 +47,7 @@ class _NewLogs(local):
 
 
 class _SessionLock:
-    """The lock of a session's log or, if it has none, of the directory in which logs appear."""
+    """Locks a session's log file or, if there is none yet, the sessions directory."""
 
     __slots__ = ("_files", "_held", "_layout", "_log")
 
@@ -105,7 +105,7 @@ class FileStore(Store):
     def open(
         cls, root: str | os.PathLike[str], *, read_only: bool = False, disk: Disk | None = None
     ) -> "FileStore":
-        """Open a data directory. Unless it is read-only, make what is missing."""
+        """Open a data directory. Unless it is read-only, create any missing directories."""
         layout = Layout(os.path.abspath(root))
         store = cls(layout, read_only=read_only, disk=disk)
         exists, directories = store.files.exists, (layout.sessions, layout.archive, layout.run)
@@ -113,14 +113,14 @@ class FileStore(Store):
             if not (exists(layout.sessions) or exists(layout.receipts)):
                 raise NotFoundError(f"there is no session history at {layout.root}")
         elif not all(map(exists, directories)):
-            # The run directory comes last, so that it shows the others to be durable.
+            # Create the run directory last, so that its presence proves the others durable.
             for directory in directories:
                 store.files.make_directory(directory)
         return store
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Writes are not atomic, but a session that fails before it has a journal is taken back."""
+        """Writes are not atomic, but on failure a new session without a journal is deleted."""
         if self._transaction.created is not None:
             yield
             return
@@ -202,7 +202,7 @@ class FileStore(Store):
         return sorted(it for it in ids if self._needs_recovery(it) and is_plain_id(it))
 
     def remove_strays(self, session_id: str, found: SessionFiles) -> None:
-        """Remove the object files that no event refers to. A damaged or lost log keeps all."""
+        """Remove object files that no event refers to. If the log is damaged or lost, keep all."""
         decode = CODECS.log.to_domain_event
         exists, layout = self.files.exists, self.layout
         with suppress(CorruptionError, UnsupportedFormatError), self.lock(session_id):
@@ -225,7 +225,7 @@ class FileStore(Store):
                 self._presence = None
 
     def _needs_recovery(self, session_id: str) -> bool:
-        # Without the lock: what a live writer is doing now is not for a start-up to tidy.
+        # No lock is needed, because start-up does not have to recover a live writer's work.
         found = journal_lines.scan(self.journals.raw_journal(session_id), 0, "")
         return found.damage is not None or not is_settled(found.records)
 
@@ -237,7 +237,7 @@ class FileStore(Store):
         with self.lock(session_id):
             found = self.layout.group(self.files.names(self.layout.sessions)).get(session_id)
             if found and not found.has_journal:
-                # Or a crash could bring a journal that was just removed back, without its log.
+                # Sync first, or a crash could restore a just-removed journal without its log.
                 self.files.sync_directory(self.layout.sessions)
                 self._delete(session_id, list(found.objects.values()))
 

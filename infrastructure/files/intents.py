@@ -1,10 +1,10 @@
-"""Marks a journal while it is written, so that a writer's death cannot mislead the next reader.
+"""Marks a journal while it is being written, so that readers can detect a writer that died.
 
-A process that is killed between its write and its sync leaves a record that everybody can see, but
-that a power cut would take. An idempotent replay would acknowledge it. So a reader that finds new
-records and the mark finishes the syncs first, and no other reader pays for any.
+A process that is killed between its write and its sync leaves a record that is visible but not
+durable, and an idempotent replay would acknowledge it. So a reader that finds both new records and
+the marker file finishes the syncs first. Other readers never have to sync.
 
-A mark is never synced: after a power cut, all that can be seen is durable.
+Markers are never synced, because after a power cut everything visible is durable.
 """
 
 import os
@@ -19,7 +19,7 @@ _SUFFIX = ".writing"
 
 
 class Intents:
-    """The marks of one store. Each is used under its session's lock."""
+    """Manages a store's marker files. Callers must hold the session's lock."""
 
     def __init__(self, files: Files, layout: Layout) -> None:
         self._files = files
@@ -27,16 +27,16 @@ class Intents:
 
     @contextmanager
     def writing(self, session_id: str) -> Iterator[None]:
-        """Mark a journal for a block that writes and syncs. If that fails, the mark stays."""
+        """Mark a journal while a block writes and syncs it. On failure, the marker stays."""
         self.settle(session_id)
         with self._files.open(self._path(session_id), os.O_RDWR | os.O_CREAT):
             pass
         yield
-        with suppress(StorageError):  # the write is done, and a stale mark only costs a sync
+        with suppress(StorageError):  # the write is done, and a stale marker only costs a sync
             self._files.remove(self._path(session_id))
 
     def settle(self, session_id: str) -> None:
-        """Make durable whatever an interrupted writer left of a journal."""
+        """If a writer was interrupted, sync its journal and remove its marker."""
         files, journal = self._files, self._layout.journal(session_id)
         if not files.read_only and files.exists(self._path(session_id)):
             with suppress(MissingFileError), files.open(journal) as fd:
@@ -45,7 +45,7 @@ class Intents:
             files.remove(self._path(session_id))
 
     def marked(self, names: Iterable[str]) -> list[str]:
-        """Pick the marked sessions out of a listing of the run directory."""
+        """Return the IDs of the marked sessions, given a listing of the run directory."""
         return [name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)]
 
     def _path(self, session_id: str) -> str:

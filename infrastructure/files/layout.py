@@ -52,7 +52,7 @@ class Layout:
         return f"{self.sessions}/{session_id}-{event_id - 1}.pending-object"
 
     def group(self, names: list[str]) -> dict[str, SessionFiles]:
-        """Sort the names in the sessions' directory by session."""
+        """Group the file names of the sessions directory by session."""
         sessions: dict[str, SessionFiles] = {}
         for match in filter(None, map(_SESSION_FILE.fullmatch, names)):
             found = sessions.setdefault(match["id"] or match["owner"], SessionFiles())

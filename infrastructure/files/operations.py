@@ -21,11 +21,11 @@ _NOT_OURS_TO_SYNC = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL)
 
 
 class MissingFileError(StorageError):
-    """There is no such file. Each caller knows what that means."""
+    """A file does not exist. Callers translate this into a more specific error."""
 
 
 def storage_error(error: OSError, path: str | None = None) -> StorageError:
-    """Word the failure of a system call."""
+    """Convert a failed system call's `OSError` into a `StorageError`."""
     kind = MissingFileError if isinstance(error, FileNotFoundError) else StorageError
     place = error.filename or path
     return kind(f"{place}: {error.strerror or error}" if place else str(error))
@@ -50,7 +50,7 @@ class _HeldLocks(threading.local):
 
 
 class Opened:
-    """An open file or directory, locked if asked. Inside it, an `OSError` is a `StorageError`.
+    """Opens and optionally locks a path for a `with` block, turning `OSError` into `StorageError`.
 
     A thread that already holds the lock gets the same descriptor again.
     """
@@ -79,7 +79,7 @@ class Opened:
         if (fd := self._fd) is not None:
             self._fd, disk = None, self._files.disk
             try:
-                # Closing alone would leave the lock with any child that was forked meanwhile.
+                # Unlock explicitly, or a child forked meanwhile would keep the lock after we close.
                 if self._lock and self._files.held.fds.pop(self._path, None) is not None:
                     disk.unlock(fd)
             except OSError:
@@ -94,22 +94,22 @@ class Opened:
 
 
 class Files:
-    """A disk, with the rules that make writes to it safe."""
+    """Wraps a `Disk` with locking, durable writes and error translation."""
 
     def __init__(self, disk: Disk, *, read_only: bool) -> None:
         self.disk = disk
         self.read_only = read_only
         self.held = _HeldLocks()
         self.unsynced: set[str] = set()
-        """Paths whose sync failed. The kernel may have dropped their data, so they take no more."""
+        """Paths whose sync failed. They refuse writes, since the kernel may have dropped data."""
         self.access = os.O_RDONLY if read_only else os.O_RDWR
 
     def open(self, path: str, flags: int = os.O_RDONLY) -> Opened:
-        """Open a file for a block."""
+        """Open a file for a `with` block."""
         return Opened(self, path, flags, lock=False)
 
     def locked(self, path: str, flags: int | None = None) -> Opened:
-        """Open a file for a block, with no other thread or process inside one for it."""
+        """Open a file for a `with` block, and lock it against other threads and processes."""
         return Opened(self, path, self.access if flags is None else flags, lock=True)
 
     def chunks(self, fd: int, offset: int = 0) -> Iterator[bytes]:
@@ -121,7 +121,7 @@ class Files:
     def read(self, fd: int, offset: int = 0, size: int | None = None) -> bytes:
         """Read `size` bytes, or up to the end of the file."""
         if size is None:
-            self.disk.read(fd, 1, offset)  # fails for a directory, whose "size" is absurd
+            self.disk.read(fd, 1, offset)  # raises for a directory, whose size is meaningless
             size = self.disk.size(fd) - offset
         parts = []
         while size > 0 and (part := self.disk.read(fd, size, offset)):
@@ -150,7 +150,7 @@ class Files:
             raise
 
     def cut(self, fd: int, path: str, end: int) -> None:
-        """Shorten a file durably, or a crash could mix its old bytes with the next write's."""
+        """Truncate a file and sync it, so that a crash cannot mix old bytes with the next write."""
         self.disk.truncate(fd, end)
         self.sync(fd, path)
 
@@ -167,7 +167,7 @@ class Files:
             raise self._sync_failed(path, error) from error
 
     def sync_directory(self, directory: str, on_behalf_of: str | None = None) -> None:
-        """Make a directory's names durable. If that fails, the file it was for takes no more."""
+        """Make a directory's entries durable. On failure, `on_behalf_of` refuses further writes."""
         try:
             with self.open(directory) as fd:
                 self.disk.sync_directory(fd)
@@ -176,13 +176,13 @@ class Files:
 
     @translated
     def make_directory(self, path: str) -> None:
-        """Durably make a directory, and those above it."""
+        """Create a directory and its parents durably."""
         parent, is_new = os.path.dirname(path), not self.disk.exists(path)
         if is_new:
             self.make_directory(parent)
             with suppress(FileExistsError):
                 self.disk.make_directory(path)
-        # One that is there already may be the work of a process that was killed before its sync.
+        # Sync even if it existed: its creator may have been killed before syncing.
         try:
             with ExitStack() as stack:
                 fd = self.disk.open(parent, os.O_RDONLY)
@@ -200,12 +200,12 @@ class Files:
 
     @translated
     def exists(self, path: str) -> bool:
-        """Tell whether a name is taken."""
+        """Return whether a path exists."""
         return self.disk.exists(path)
 
     @translated
     def names(self, directory: str) -> list[str]:
-        """List a directory. One that is not there is empty."""
+        """List a directory. A missing directory counts as empty."""
         try:
             return self.disk.names(directory)
         except FileNotFoundError:
@@ -213,8 +213,8 @@ class Files:
 
     def _cut_torn_tail(self, fd: int, path: str, end: int, size: int) -> None:
         logger.warning("%s: cutting a torn tail of %d bytes", path, size - end)
-        # One byte is left for the write to cover. Were we killed before the sync, the next writer
-        # would otherwise find no tail, and write over one that a power cut can bring back.
+        # Leave one byte for the write to overwrite. Otherwise, if we were killed before the sync,
+        # the next writer would see no tail and write over one that a power cut could bring back.
         self.cut(fd, path, end + 1)
 
     def _sync_failed(self, path: str, error: Exception) -> SyncFailedError:

@@ -1,4 +1,4 @@
-"""Temporary files that show, by their lock, whether their writer still lives."""
+"""Temporary files that stay locked while their writer lives, so abandoned ones can be found."""
 
 import os
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ class Scratch:
             except BaseException:
                 self.close()
                 raise
-            disk.close(self.fd)  # a sweep took it for abandoned before it was locked
+            disk.close(self.fd)  # a sweep removed it as abandoned before we locked it
 
     def write(self, chunks: Iterable[bytes]) -> None:
         """Add data, without syncing it."""
@@ -48,7 +48,7 @@ class Scratch:
 
     @translated
     def overwrite(self, data: bytes, offset: int) -> None:
-        """Change data, without syncing it."""
+        """Write data at an offset, without syncing it."""
         self._files.write(self.fd, data, offset)
 
     @translated
@@ -58,7 +58,7 @@ class Scratch:
 
     @translated
     def rename(self, path: str) -> None:
-        """Give the file its real name. It stays locked until exit."""
+        """Move the file to its final path. It stays locked until exit."""
         self._files.disk.rename(self.path, path)
         self._published = True
 
@@ -68,7 +68,7 @@ class Scratch:
         self._files.sync_directory(os.path.dirname(path), on_behalf_of=path)
 
     def close(self) -> None:
-        """Let go of the file."""
+        """Unlock and close the file, and remove it unless it was renamed."""
         disk = self._files.disk
         if not self._published:
             with suppress(OSError):
@@ -85,7 +85,7 @@ class Scratch:
 
 
 def write_whole(files: Files, directory: str, path: str, chunks: Iterable[bytes]) -> None:
-    """Durably give a file new content, whole or not at all, by way of a directory that is swept."""
+    """Replace a file atomically and durably, using a scratch file in the swept `directory`."""
     with Scratch(files, directory) as scratch:
         scratch.write(chunks)
         scratch.sync()
@@ -93,7 +93,7 @@ def write_whole(files: Files, directory: str, path: str, chunks: Iterable[bytes]
 
 
 def in_use(files: Files, path: str, *, or_else_remove: bool = False) -> bool:
-    """Tell whether the writer of a scratch file still has it."""
+    """Return whether a scratch file's writer still holds its lock."""
     with suppress(MissingFileError), files.open(path) as fd:
         if files.disk.is_locked(fd):
             return True

@@ -1,4 +1,4 @@
-"""The catalog and the list of receipts, as indexes in memory. The file store fills them too."""
+"""In-memory indexes for the catalog and the receipts. The file store uses them too."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
@@ -26,7 +26,7 @@ def _page(positions: list[Position], after: Position | None, limit: int | None) 
 
 
 class MemoryCatalog:
-    """The catalog. Each query reads an index of its own, so its cost is that of its answer."""
+    """The catalog. Each query has its own index, so its cost depends only on the result size."""
 
     def __init__(self) -> None:
         self._lock = RLock()
@@ -125,7 +125,7 @@ def _set_head(heads: dict[str, Any], session_id: str, head: object) -> None:
 
 
 class MemoryReceipts:
-    """The receipts, by every key and in both orders."""
+    """The receipts, indexed by key, in commit order and in listing order."""
 
     def __init__(self) -> None:
         self._lock = RLock()
@@ -155,7 +155,7 @@ class MemoryReceipts:
 
     def page(self, after: Position | None, limit: int | None) -> list[CompletionReceipt]:
         with self._lock:
-            # Sorted when asked for, so that an append does not grow with the list.
+            # Sort lazily, so that appending stays constant-time.
             if unsorted := self._receipts[len(self._positions) :]:
                 self._positions += (
                     Position.of(receipt.committed_at, receipt.session_object_id)

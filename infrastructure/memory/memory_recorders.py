@@ -1,4 +1,4 @@
-"""Logs and journals as lists in memory. The stock in-memory recorder cannot delete a stream."""
+"""Logs and journals as lists in memory. `eventsourcing`'s own recorder cannot delete a stream."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence

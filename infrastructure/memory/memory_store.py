@@ -18,7 +18,7 @@ from kcode_session_history.infrastructure.memory.memory_recorders import MemoryJ
 
 
 class MemoryStore(Store):
-    """The rules of the other stores, with nothing kept after the process."""
+    """A store that follows the same rules as the others, but is lost when the process exits."""
 
     logs: MemoryLogs
     journals: MemoryJournals

@@ -1,4 +1,4 @@
-"""Runs statements: in the calling thread's transaction if it has one, and never twice."""
+"""Runs statements, in the calling thread's transaction if it has one. It never retries."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +22,7 @@ Row = tuple[Any, ...]
 
 @dataclass(slots=True)
 class Transaction:
-    """One thread's open transaction, and what is to be called if it fails."""
+    """One thread's open transaction, with its locks and rollback callbacks."""
 
     connection: Connection
     on_rollback: list[Callable[[], object]] = field(default_factory=list)
@@ -38,8 +38,8 @@ class Database(PostgresDatastore):
     """One schema of one database. In a statement, `{schema}` stands for its name."""
 
     def __init__(self, location: Location, *, read_only: bool) -> None:
-        # The stock constructor builds a pool from five of the URL's parts. These are what the
-        # stock recorder reads.
+        # Skip the base constructor, which builds its own pool from only five parts of the URL. Set
+        # just the attributes that `eventsourcing`'s recorder reads.
         self.schema = location.schema
         self.originator_id_type = "text"
         self.db_type_names = set()
@@ -57,7 +57,7 @@ class Database(PostgresDatastore):
         """Do nothing: no statement of ours takes a composite type."""
 
     def run(self, statement: str, *parameters: object) -> int:
-        """Run a statement, and count the rows that it changed."""
+        """Run a statement, and return the number of rows that it changed."""
         with self.get_connection() as connection:
             return connection.raw.execute(self._qualified(statement), parameters).rowcount
 
@@ -68,7 +68,7 @@ class Database(PostgresDatastore):
             return cursor.fetchall()
 
     def value(self, statement: str, *parameters: object) -> Any:
-        """Give the first value of a query's first row, or `None`."""
+        """Return the first value of a query's first row, or `None`."""
         rows = self.rows(statement, *parameters)
         return rows[0][0] if rows else None
 
@@ -90,7 +90,7 @@ class Database(PostgresDatastore):
                 self.connections.give_back(connection)
 
     def lock_key(self, kind: str, name: str) -> int:
-        """Give the number of an advisory lock. Other schemas share the same range of numbers."""
+        """Return an advisory lock's key. It includes the schema, since keys are database-wide."""
         return _lock_key(self.schema, kind, name)
 
     @contextmanager
@@ -119,8 +119,8 @@ class Database(PostgresDatastore):
     def hold(self, lock: int) -> None:
         """Add a lock to this thread's transaction, if it has one.
 
-        Call it before a statement that takes the lock itself. A transaction that had only the
-        server's lock would deadlock with a thread that has ours and is waiting for the server's.
+        Call this before a statement that takes the advisory lock itself. A transaction with only
+        the advisory lock would deadlock with a thread that has the thread lock and waits for it.
         """
         transaction = self._thread.transaction
         if transaction and lock not in transaction.locks:
@@ -130,8 +130,8 @@ class Database(PostgresDatastore):
         self.connections.close()
 
     def _locking(self, transaction: Transaction, lock: int) -> str:
-        """Keep this process's threads out, and give the statement that keeps the others out."""
-        # The server's lock goes when its connection does, but threads share memory until we end.
+        """Take the thread lock, and return the statement that takes the advisory lock."""
+        # A lost connection frees the advisory lock, but our threads still share memory after that.
         with self._thread_locks_lock:
             thread_lock = self._thread_locks.setdefault(lock, Lock())
         transaction.thread_locks.enter_context(thread_lock)
@@ -143,7 +143,7 @@ class Database(PostgresDatastore):
 
 
 def _commit(connection: Connection) -> None:
-    # The server would answer this COMMIT with a rollback, and no error.
+    # The server would silently turn the COMMIT of a failed transaction into a rollback.
     if connection.pgconn.transaction_status != TransactionStatus.INTRANS:
         raise StorageError("PostgreSQL: the transaction failed, and nothing of it was stored")
     connection.script("COMMIT")
@@ -152,8 +152,8 @@ def _commit(connection: Connection) -> None:
 def _roll_back(transaction: Transaction) -> None:
     for undo in transaction.on_rollback:
         undo()
-    # Past psycopg, which would drop every prepared statement at each refused call. If it fails,
-    # the pool closes the connection, to the same effect.
+    # Bypass psycopg, which would drop all prepared statements whenever a call is refused. If this
+    # fails, the pool closes the connection, which also rolls back.
     with suppress(psycopg.Error):
         transaction.connection.pgconn.exec_(b"ROLLBACK")
 

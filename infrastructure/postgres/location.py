@@ -1,4 +1,4 @@
-"""Reads a `postgresql://` URL. No message quotes it, because it may hold a password."""
+"""Parses a `postgresql://` URL. Errors never quote it, because it may hold a password."""
 
 import os
 import re

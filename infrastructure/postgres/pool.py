@@ -1,7 +1,7 @@
-"""Connections, made when they are needed and then kept.
+"""A pool that opens connections on demand and then keeps them.
 
-`psycopg_pool` connects in the background, so its caller learns of a wrong password or a stopped
-server only as a timeout, and it can only find a dead connection with a round trip.
+We do not use `psycopg_pool`. It connects in the background, so a wrong password or a stopped server
+shows up only as a timeout, and it needs a round trip to detect a dead connection.
 """
 
 import os
@@ -32,14 +32,14 @@ _SETTINGS = """
     SELECT set_config('idle_session_timeout', '0', false)
         WHERE current_setting('idle_session_timeout', true) <> '0';
 
-    -- Every query has its index, and a plan made while a table was small is kept as it grows.
+    -- Every query has an index. Force its use: a plan made for a small table is kept as it grows.
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off;
     SET plan_cache_mode = force_generic_plan;
 """
 
 
 def storage_error(error: psycopg.Error) -> StorageError:
-    """Say what failed, without the server's details: they can quote stored data."""
+    """Convert a psycopg error, leaving out the server's details, which can quote stored data."""
     problem = error.diag.message_primary or " ".join(str(error).split())
     return StorageError(f"PostgreSQL: {problem}")
 
@@ -90,7 +90,7 @@ class Connection(psycopg.Connection[DictRow]):
 
     @property
     def is_ready(self) -> bool:
-        """Whether it is idle and whole. A server speaks unasked only to say goodbye."""
+        """Whether it is idle and still open. Unrequested input means the server is closing it."""
         idle = self.pgconn.transaction_status == TransactionStatus.IDLE
         return idle and not self._incoming.poll(0)
 
@@ -108,7 +108,7 @@ class Pool:
             self._permits.put(None)
 
     def connect(self) -> Connection:
-        """Make a connection that is the caller's to close."""
+        """Open a connection outside the pool. The caller must close it."""
         if self._closed:
             raise ConflictError("the session history is closed")
         return Connection.to(self._location, read_only=self._read_only)

@@ -46,15 +46,15 @@ class _Blob(NamedTuple):
 
 def _write(database: Database, pieces: Iterable[bytes]) -> _Blob:
     blob, size, hasher = uuid4(), 0, sha256()
-    for number, chunk in enumerate(_evened(pieces)):
+    for number, chunk in enumerate(_rechunk(pieces)):
         hasher.update(chunk)
         size += len(chunk)
         database.run("INSERT INTO {schema}.chunks VALUES ($1, $2, $3)", blob, number, chunk)
     return _Blob(blob, size, hasher.digest())
 
 
-def _evened(pieces: Iterable[bytes]) -> Iterator[bytearray]:
-    """Cut pieces of any size into chunks of one size, since each costs a row and a round trip."""
+def _rechunk(pieces: Iterable[bytes]) -> Iterator[bytearray]:
+    """Regroup pieces into full-size chunks, since each chunk costs a row and a round trip."""
     rest = bytearray()
     for piece in pieces:
         rest += piece
@@ -129,10 +129,10 @@ class PostgresObjects:
 
 
 class PostgresArchive:
-    """The default archive. As in a directory, data is named by its SHA-256.
+    """The default archive. As in the file store, data is named by its SHA-256.
 
-    Two writers of the same data may each add a copy: were one to wait for the other, two
-    completions with two objects in common could deadlock. Readers take the newest.
+    Two writers of the same data may each add a copy, and readers take the newest. If one waited for
+    the other instead, two completions with two objects in common could deadlock.
     """
 
     def __init__(self, database: Database) -> None:

@@ -1,4 +1,4 @@
-"""The catalog and the receipts. Each query reads an index of its own."""
+"""The catalog and the receipts. Each query has its own index."""
 
 from collections.abc import Collection, Iterable
 from hashlib import sha256
@@ -42,8 +42,8 @@ _DROP = """
     WITH keys AS (DELETE FROM {schema}.catalog_keys WHERE session_id = $1)
     DELETE FROM {schema}.catalog WHERE session_id = $1
 """
-# The subquery spares an idle poll the walk through sessions that are waiting to be retried. The
-# second half finds those whose wait began while a clock was far ahead ($2).
+# The subquery lets an idle poll skip scanning the sessions that are waiting to be retried. The
+# second half finds sessions whose wait began while a clock was far ahead ($2).
 _FIRST_DUE = """
     (
         SELECT record FROM {schema}.catalog
@@ -56,7 +56,7 @@ _FIRST_DUE = """
         ORDER BY -age, session_id LIMIT 1
     ) LIMIT 1
 """
-# A page of each phase, merged. Given an index over all phases, the planner can take it for one.
+# Merges a page per phase. Given an index over all phases, the planner may use it for just one.
 _PAGE = """
     SELECT record FROM unnest($4::text[]) AS wanted, LATERAL (
         SELECT age, session_id, record FROM {schema}.catalog
@@ -118,7 +118,7 @@ class PostgresCatalog:
         self._database.run(_DROP, session_id)
 
     def get(self, session_id: str) -> Listing | None:
-        """Give what was last put."""
+        """Return a session's stored listing, if it has one."""
         for record, command, stop, compactable in self._database.rows(
             "SELECT record, command_head, stop_head, compactable FROM {schema}.catalog"
             " WHERE session_id = $1",
@@ -132,12 +132,14 @@ class PostgresCatalog:
         return None
 
     def check(self, control: Control) -> None:
-        """Raise `CorruptionError` unless a locked session is listed as its journal has it."""
+        """Raise `CorruptionError` unless a locked session's listing matches its journal."""
         session_id, table = control.session_id, f"{self._database.schema}.catalog"
         listed = self.get(session_id)
         if listed is None and control.exists:
             raise CorruptionError(f"session {session_id} is not listed", table)
-        if listed and not (control.exists and _shown(listed) == _shown(Listing.of(control))):
+        if listed and not (
+            control.exists and _comparable(listed) == _comparable(Listing.of(control))
+        ):
             problem = f"session {session_id} is listed otherwise than its journal has it"
             raise CorruptionError(f"{problem}: one of the two has lost a write", table)
         query = "SELECT count(*) FROM {schema}.catalog_keys WHERE key = ANY ($1::bytea[])"
@@ -166,7 +168,7 @@ class PostgresCatalog:
         self, phase: Phase | None, after: Position | None, limit: int | None
     ) -> list[SessionRecord]:
         age, listed_id = after or _START
-        # A cursor can be an archive's ID. Cut at a NUL, it still sorts the same among sessions.
+        # A cursor may be an archive ID with a NUL. Cutting it there keeps its order among sessions.
         start = age, listed_id.partition("\0")[0]
         phases = [it.value for it in ([phase] if phase else Phase)]
         return _select(self._database, SessionRecord, _PAGE, *start, limit, phases)
@@ -207,7 +209,7 @@ class PostgresReceipts:
         return _select(self._database, CompletionReceipt, _PAGE_OF_RECEIPTS, *page)
 
     def check(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
-        """Give the receipts that can be read, and where they and their keys disagree."""
+        """Return the readable receipts, and every mismatch between receipts and their keys."""
         receipts, problems, seen = [], [], set[bytes]()
         for number, stored, listed_keys in self._database.rows(_RECEIPTS_WITH_KEYS):
             try:
@@ -215,7 +217,7 @@ class PostgresReceipts:
                     raise CorruptionError("it is missing")
                 receipts.append(receipt := _decode(CompletionReceipt, stored))
                 keys = {*map(_hashed, keys_of(receipt))}
-                # A key that two receipts have leads to the first.
+                # A key shared by two receipts points to the first.
                 if not keys - seen <= {*(listed_keys or ())} <= keys:
                     raise CorruptionError("its IDs differ from those in receipt_keys")
             except CorruptionError as error:
@@ -225,13 +227,13 @@ class PostgresReceipts:
         return receipts, problems
 
 
-def _shown(listing: Listing) -> list[object]:
+def _comparable(listing: Listing) -> list[object]:
     records = listing.record, listing.command_head, listing.stop_head
     return [it and it.to_dict() for it in records]
 
 
 def _hashed(key: Key) -> bytes:
-    """Fit a key of any length into an index."""
+    """Hash a key, so that one of any length fits in an index."""
     return sha256(f"{key.kind}:{key.value}".encode(errors="surrogatepass")).digest()
 
 

@@ -1,4 +1,4 @@
-"""Logs and journals on `eventsourcing`'s PostgreSQL recorder, which does their reading."""
+"""Logs and journals, built on `eventsourcing`'s PostgreSQL recorder, which does the reading."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -23,7 +23,7 @@ from kcode_session_history.infrastructure.postgres.presence import Presence
 from kcode_session_history.infrastructure.postgres.schema import stored_text
 from kcode_session_history.infrastructure.stored_events import check_follows, check_payloads
 
-# The stock reader passes on no other column, so a wrong checksum shows as a missing topic.
+# The base recorder returns no extra columns, so a wrong checksum is reported as a NULL topic.
 _SELECT = SQL("""
     SELECT originator_id, originator_version, state,
         CASE WHEN sha256(state) = checksum THEN topic END AS topic
@@ -31,8 +31,8 @@ _SELECT = SQL("""
 """)
 
 # Waits for the session's lock ($3), and only then checks the position and the fence: that the
-# claimant lives ($4), and the journal's version ($5). That version is kept in the log's own row,
-# because of all that this statement reads, only the row that it updates is read again after a wait.
+# claimant is alive ($4), and the journal's version ($5). That version is kept in the log's own row
+# because, after a wait, PostgreSQL rereads only the row that is being updated.
 _MAY_WRITE = """
     session_id = $1 AND length = $2::bigint AND (SELECT CASE
         WHEN pg_advisory_xact_lock($3::bigint) IS NULL THEN false
@@ -81,7 +81,7 @@ _APPEND_RECORDS = """
 
 
 class _CheckedRecorder(PostgresAggregateRecorder):
-    """Adds a checksum to each event, and finds the events that are missing."""
+    """Adds a checksum to each event, and detects missing events."""
 
     datastore: Database
 
@@ -145,7 +145,7 @@ class PostgresJournals(_CheckedRecorder, Journals):
 
 
 class PostgresLogs(_CheckedRecorder, Logs):
-    """The session logs. An append is one statement, so outside a transaction it commits itself."""
+    """The session logs. An append is one statement, so it autocommits outside a transaction."""
 
     checks_fences = True
 
@@ -171,7 +171,7 @@ class PostgresLogs(_CheckedRecorder, Logs):
         check_payloads(stored_events)
         (session_id, length), fence = _start_of(stored_events), kwargs.get("fence", Fence())
         if len(stored_events) == 1:
-            # Arrays would add a third to the time of the commonest write.
+            # Passing arrays would make this, the most common write, a third slower.
             topic, state = stored_events[0].topic, stored_events[0].state
             self._write(
                 _APPEND_ONE, session_id, length, fence, topic, state, sha256(state).digest()
@@ -191,7 +191,7 @@ class PostgresLogs(_CheckedRecorder, Logs):
     ) -> Sequence[StoredEvent]:
         if desc or limit is not None:
             return super().select_events(originator_id, gt=gt, lte=lte, desc=desc, limit=limit)
-        # The log's length shows rows that are missing at either end.
+        # Compare with the log's length to detect rows that are missing at either end.
         session_id, known = str(originator_id), gt or 0
         try:
             length = self.info(session_id).length
@@ -224,7 +224,7 @@ class PostgresLogs(_CheckedRecorder, Logs):
         self.datastore.run(statement, session_id, now)
 
     def last_activity(self, session_id: str) -> int | None:
-        # By way of JSON, because a store that is only read may not have the column yet.
+        # Go through JSON, because a store opened read-only may not have this column yet.
         query = "SELECT to_jsonb(logs) -> 'last_activity' FROM {schema}.logs WHERE session_id = $1"
         return cast(int | None, self.datastore.value(query, session_id))
 
@@ -246,7 +246,7 @@ class PostgresLogs(_CheckedRecorder, Logs):
 
 
 def _start_of(events: Sequence[StoredEvent]) -> tuple[str, int]:
-    """Give the stream of a batch, and the version that the batch follows."""
+    """Return a batch's session ID, and the version that the batch follows."""
     version = events[0].originator_version - 1
     check_follows(events, version)
     return str(events[0].originator_id), version

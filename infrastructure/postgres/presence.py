@@ -1,6 +1,6 @@
-"""Who is alive: a claimant lives while a connection of its own holds an advisory lock.
+"""Tracks liveness. A claimant is alive while its dedicated connection holds an advisory lock.
 
-A process can outlive that connection. It has then lost its claims, and goes on under a new name.
+A process that loses that connection loses its claims, and continues under a new name.
 """
 
 from contextlib import closing, suppress
@@ -14,7 +14,7 @@ from kcode_session_history.infrastructure.postgres.pool import Connection
 
 
 class Presence:
-    """This store's claimant, and whether others are alive."""
+    """Holds this store's claimant, and checks whether other claimants are alive."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -23,7 +23,7 @@ class Presence:
         self._lock = Lock()
 
     def claimant(self) -> str:
-        # The connection first: whoever waits for the lock may hold the pool's last one.
+        # Get a connection before the lock: a thread waiting for it may hold the pool's last one.
         with self._database.atomic(), self._lock:
             if self._name is None or self.holder(self._name) is not Holder.US:
                 self.close()
@@ -40,11 +40,11 @@ class Presence:
         return Holder.US if ours else Holder.ANOTHER
 
     def is_alive(self, lock: int) -> bool:
-        # Shared, so that those who ask never look like the holder to each other.
+        # Use a shared lock, so that concurrent checks never mistake each other for the holder.
         return not self._database.value("SELECT pg_try_advisory_xact_lock_shared($1::bigint)", lock)
 
     def close(self) -> None:
-        """Die, and do not return before the others can see it."""
+        """End this claimant, and return only once other processes can see that it is dead."""
         connection, self._connection, self._name = self._connection, None, None
         if connection:
             with closing(connection), suppress(StorageError):

@@ -87,7 +87,7 @@ _TABLES = """
     CREATE TABLE {schema}.receipt_keys (key bytea PRIMARY KEY, number bigint NOT NULL);
 """
 
-# What takes a store from each format to the next. A new store is made in format 1 and migrated.
+# The migration from each format to the next. A new store is created in format 1 and migrated.
 _MIGRATIONS = {
     1: """
         ALTER TABLE {schema}.logs
@@ -96,7 +96,7 @@ _MIGRATIONS = {
 }
 _VERSION = "SELECT version FROM {schema}.session_history_format"
 _HAS_SCHEMA = "SELECT true FROM pg_namespace WHERE nspname = $1"
-# A query, because `to_regclass` can answer from a cache that is older than our lock.
+# Query the catalog, because `to_regclass` can answer from a cache that is older than our lock.
 _HAS_STORE = """
     SELECT true FROM pg_tables WHERE schemaname = $1 AND tablename = 'session_history_format'
 """
