@@ -1,4 +1,4 @@
-"""What the command line and the HTTP adapter both say about sessions."""
+"""Descriptions of sessions, shared by the command line and the HTTP adapter."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from kcode_session_history.domain.control.records import Phase
 
 GIST_LENGTH = 120
 SUMMARY_KEYS = frozenset({"firstUserMessage", "boxCount", "eventCount"})
-"""The keys that tell a summary's `state` from a checkpoint."""
+"""The keys that distinguish a summary's `state` from a checkpoint."""
 
 
 def summary_json(row: SessionSummary) -> dict[str, Any]:
-    """Give a row of the listing as a record. Damage is only flagged: its wording has paths."""
+    """Convert a listing row to JSON. Damage is only flagged, because its message contains paths."""
     flags = {"summary": True, "damaged": True} if row.damaged else {"summary": True}
     if row.record is None:
         return {"id": row.id, "phase": None, "updated_at": row.updated_at, "state": {}, **flags}
@@ -40,12 +40,12 @@ def summary_json(row: SessionSummary) -> dict[str, Any]:
 
 
 def owner_name(owner: BoxOwner) -> str:
-    """Name an owner in a word or two."""
+    """Return a short label for a box's owner."""
     return owner.kind if owner.tool_instance is None else f"tool {owner.tool_instance}"
 
 
 def gist(kind: kinds.EventKind) -> str:
-    """Say briefly what an event holds. It is stored text, and not yet safe to show."""
+    """Summarize an event briefly. The result contains stored text, so escape it for display."""
     match kind:
         case kinds.BoxCreated():
             text = f"{kind.name} ({owner_name(kind.owner)}): {kind.content.text[:GIST_LENGTH]}"

@@ -1,4 +1,4 @@
-"""The group that every command joins. It turns each error into one line."""
+"""The root click group. It reports each error in one line."""
 
 import atexit
 import gc
@@ -19,8 +19,8 @@ from kcode_session_history.domain.errors import SessionHistoryError
 _DATABASE_URL = re.compile(r"(postgres(?:ql)?://)\S.*", re.IGNORECASE)
 
 
-class _LogLines(logging.Handler):
-    """Shows the library's warnings, which can quote stored text."""
+class _LogHandler(logging.Handler):
+    """Prints the library's warnings, escaped because they can quote stored text."""
 
     def emit(self, record: logging.LogRecord) -> None:
         click.echo(printable(self.format(record)), err=True)
@@ -33,15 +33,15 @@ def _errors_in_one_line() -> Iterator[None]:
     except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
         raise
     except click.ClickException as error:
-        brief = _brief(error.format_message())
+        brief = _one_line_error(error.format_message())
         brief.exit_code = error.exit_code  # type: ignore[misc]
         raise brief from None
     except (SessionHistoryError, OSError, ModuleNotFoundError) as error:
-        raise _brief(str(error)) from None
+        raise _one_line_error(str(error)) from None
 
 
-def _brief(message: str) -> click.ClickException:
-    # A URL given in the wrong place is quoted like any other argument, with its password.
+def _one_line_error(message: str) -> click.ClickException:
+    # A misplaced URL is quoted like any other argument, so hide it: it may hold a password.
     return click.ClickException(_DATABASE_URL.sub(r"\1...", one_line(message)))
 
 
@@ -53,9 +53,10 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        handler = _LogLines(logging.WARNING)
+        handler = _LogHandler(logging.WARNING)
         logging.root.addHandler(handler)
-        # What a command loads stays until it exits, so collections are a fifth of its time in vain.
+        # What a command loads lives until exit, so garbage collection would waste a fifth of its
+        # time.
         thresholds = gc.get_threshold()
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
@@ -70,4 +71,4 @@ class _Group(click.Group):
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """Inspect and look after stored agent sessions."""
+    """Inspect and maintain stored agent sessions."""

@@ -1,4 +1,4 @@
-"""The options that commands share, and the store and the session that they name."""
+"""The options that commands share, and helpers to open the store and find a session."""
 
 from contextlib import suppress
 from functools import partial
@@ -34,7 +34,7 @@ context_tokens_option = partial(
 
 
 def open_history(data: str | None, *, write: bool = False) -> "SessionHistory":
-    """Open a store that exists. A mistyped location is never made into one."""
+    """Open an existing store. A mistyped location never creates a new one."""
     from kcode_session_history import SessionHistory
 
     if data is None:

@@ -18,7 +18,7 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would act on. Newlines and tabs stay."""
+    """Escape the characters that a terminal would act on, except newlines and tabs."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -33,7 +33,7 @@ def echo_json(value: object) -> None:
 
 
 def progress(items: Iterable[T], label: str) -> Iterator[T]:
-    """Go through items, with a bar on standard error if that is a terminal."""
+    """Yield the items, showing a progress bar on standard error if that is a terminal."""
     with click.progressbar(
         items, label=label, file=sys.stderr, hidden=not sys.stderr.isatty()
     ) as bar:
@@ -42,7 +42,7 @@ def progress(items: Iterable[T], label: str) -> Iterator[T]:
 
 @contextmanager
 def working(label: str) -> Iterator[None]:
-    """Count the seconds of one long step, on standard error if that is a terminal."""
+    """Show the elapsed time of a long step on standard error, if that is a terminal."""
     done = threading.Event()
 
     def tick() -> None:

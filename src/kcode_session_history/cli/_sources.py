@@ -31,7 +31,7 @@ class Source:
     state: Chatend | None
 
     def replay(self, context_tokens: int, session_type: str | None) -> Chatend:
-        """Replay with what the user says in place of the metadata."""
+        """Replay the log, using the user's options in place of the missing metadata."""
         stored_type = self.record.session_type if self.record else None
         kind = kind_of(session_type or stored_type or "conversation")
         metadata = SessionMetadata(self.session_id, kind, self.created_at, context_tokens)
@@ -51,7 +51,7 @@ def find_source(target: str, data: str | None) -> Source:
 
 
 def _from_file(path: Path) -> Source:
-    # The bytes are decoded here because a store insists on a log's name, and copies get renamed.
+    # Decode the bytes directly: a store requires the log's original name, and copies get renamed.
     data = path.read_bytes()
     header, start = frames.decode_header(data, str(path))
     found = frames.scan(data, start, 0, str(path))

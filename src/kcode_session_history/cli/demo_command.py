@@ -1,4 +1,4 @@
-"""`demo`."""
+"""The `demo` command."""
 
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ _SKETCH = b'<svg xmlns="http://www.w3.org/2000/svg"><path d="M0 9 Q5 0 9 9"/></s
 
 @main.command()
 def demo() -> None:
-    """Play a short session, in a temporary directory."""
+    """Run a short example session in a temporary directory."""
     from kcode_session_history import IngressWorker, SessionHistory
 
     with TemporaryDirectory(prefix="session-history-") as data:

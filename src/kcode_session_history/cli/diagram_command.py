@@ -1,4 +1,4 @@
-"""`diagram`."""
+"""The `diagram` command."""
 
 import click
 
@@ -27,7 +27,7 @@ from kcode_session_history.cli._output import echo_json, working
 def diagram(prefix: str | None, data: str | None, name: str, as_json: bool) -> None:
     """Print a state machine as a Mermaid diagram.
 
-    With an ID, that session's phase is lit in the lifecycle.
+    With an ID, that session's phase is highlighted in the lifecycle.
     """
     from kcode_session_history._reports import edges
     from kcode_session_history.machines import MACHINES

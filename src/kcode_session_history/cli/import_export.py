@@ -22,15 +22,15 @@ _FORMATS = click.Choice(["openai-chat", "openai-responses", "anthropic"])
 @main.command("import")
 @click.argument("file", type=click.File("rb"))
 @data_option
-@click.option("--format", type=_FORMATS, help="By default it is told from the messages.")
+@click.option("--format", type=_FORMATS, help="By default it is detected from the messages.")
 @context_tokens_option(help="The size of the model's context.")
 @json_option
 def import_(
     file: IO[bytes], data: str, format: str | None, context_tokens: int, as_json: bool
 ) -> None:
-    """Make a session from a JSON or JSON Lines file, and print its ID.
+    """Create a session from a JSON or JSON Lines file, and print its ID.
 
-    The store is made if it does not exist. For standard input, FILE is -.
+    The store is created if it does not exist. For standard input, FILE is -.
     """
     from kcode_session_history import SessionHistory
     from kcode_session_history.importing.documents import read_document
@@ -38,7 +38,7 @@ def import_(
     with working("Importing"):
         try:
             document = read_document(file.read(), format)
-            # A rehearsal in memory, so that a bad file leaves nothing behind.
+            # Do a dry run in memory first, so that a bad file leaves nothing behind.
             with SessionHistory.in_memory() as rehearsal:
                 session = rehearsal.create_session(effective_context_tokens=context_tokens)
                 with session.batch() as batch:

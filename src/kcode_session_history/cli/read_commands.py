@@ -20,7 +20,7 @@ from kcode_session_history.cli._output import echo_json, one_line, printable, wo
 if TYPE_CHECKING:
     from kcode_session_history import SessionSummary
 
-# Spelt out, because importing `Phase` would slow `--help` down. A test keeps the two equal.
+# Duplicates `Phase`, because importing it would slow down `--help`. A test keeps the two equal.
 PHASES = ("active", "ingress_pending", "ingress_in_progress", "ingress_failed", "complete")
 
 _target = click.argument("target", metavar="ID|PATH")
@@ -67,8 +67,8 @@ def show(
 ) -> None:
     """Print the model input of a session, or of a .session-log file.
 
-    The footer has the time of the last event shown. Control characters are spelt out; --json
-    has the exact text.
+    The footer has the time of the last event shown. Control characters are escaped; --json has the
+    exact text.
     """
     with working("Replaying the log"):
         from kcode_session_history.chatend import ContextProjection
@@ -132,7 +132,7 @@ def _cells(row: "SessionSummary") -> tuple[str, ...]:
 
 
 def _echo_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Print aligned columns. On a terminal the last is cut to fit."""
+    """Print aligned columns. On a terminal, the last column is truncated to fit."""
     table = [[one_line(cell) or "-" for cell in row] for row in (heading, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)][:-1]
     room = None

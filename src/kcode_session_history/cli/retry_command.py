@@ -1,4 +1,4 @@
-"""`retry`."""
+"""The `retry` command."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`salvage`."""
+"""The `salvage` command."""
 
 from dataclasses import asdict
 

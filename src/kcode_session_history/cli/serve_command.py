@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The `serve` command."""
 
 import signal
 from contextlib import suppress
@@ -33,7 +33,7 @@ from kcode_session_history.domain.errors import NotFoundError
     "--allow-origin", multiple=True, metavar="URL", help="A site whose pages may call the routes."
 )
 @context_tokens_option(help="The context size of the sessions that clients start.")
-@click.option("--read-only", is_flag=True, help="Refuse every write, and change no byte.")
+@click.option("--read-only", is_flag=True, help="Refuse every write, and leave the store as it is.")
 def serve(
     data: str,
     host: str,
@@ -46,7 +46,7 @@ def serve(
 ) -> None:
     """Serve the HTTP routes and the inspector.
 
-    Unless it is read-only, a store that does not exist is made.
+    A store that does not exist is created, unless --read-only is given.
     """
     from kcode_session_history import SessionHistory
     from kcode_session_history.http import Listener, create_app

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""The `verify` command."""
 
 from dataclasses import asdict
 
@@ -14,9 +14,9 @@ from kcode_session_history.cli._output import echo_json, one_line, progress
 @data_option
 @json_option
 def verify(session: str | None, data: str, as_json: bool) -> None:
-    """Check a store, or one session, for damage. No byte changes.
+    """Check a store, or one session, for damage. Nothing is modified.
 
-    Each problem is named with its file and offset, and makes the exit status 1.
+    Each problem is reported with its file and offset, and makes the exit status 1.
     """
     from kcode_session_history import maintenance
 

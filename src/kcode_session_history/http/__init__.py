@@ -1,4 +1,4 @@
-"""The HTTP adapter: routes for an application of your own, and an application with an inspector."""
+"""The HTTP adapter: a router for your own application, and a standalone one with an inspector."""
 
 try:
     from kcode_session_history.http._app import create_app

@@ -1,4 +1,4 @@
-"""The form of every answer: JSON that is never cached, and errors with a code and a message."""
+"""Builds responses: JSON that is never cached, and errors with a code and a message."""
 
 import logging
 from collections.abc import Callable, Coroutine, Mapping
@@ -31,7 +31,7 @@ _ADMITTED = "kcode_session_history.admitted"
 
 
 class RequestRefusedError(Exception):
-    """A request that the adapter itself turns down."""
+    """The HTTP adapter itself rejected a request."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -52,19 +52,19 @@ class ErrorAnswer(BaseModel):
 
 
 def answer(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Answer with JSON. Bytes are taken to be JSON already."""
+    """Build a JSON response. Bytes are assumed to be JSON already."""
     data = body if isinstance(body, bytes) else to_json(body)
     return Response(data, status, {**HEADERS, **(headers or {})}, "application/json")
 
 
 def refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    """Answer with an error."""
+    """Build an error response."""
     problem = Problem(code=_CODES.get(status, _CODES[400]), message=message)
     return answer(ErrorAnswer(error=problem), status, headers)
 
 
 def new_router() -> APIRouter:
-    """Make a router whose errors have our form in any application."""
+    """Create a router that uses our error format in any host application."""
     error = {"model": ErrorAnswer, "description": "An error"}
     return APIRouter(
         route_class=_Route, dependencies=[Depends(_admit)], responses={"4XX": error, "5XX": error}
@@ -79,19 +79,19 @@ class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def handle_or_explain(request: Request) -> Response:
+        async def handle_with_errors(request: Request) -> Response:
             try:
                 return await handle(request)
             except Exception as error:
-                # The host's dependencies run before `_admit`. What they raise is the host's.
+                # The host's dependencies run before `_admit`, so leave their errors to the host.
                 if _ADMITTED not in request.scope or isinstance(error, HTTPException):
                     raise
-                return _explain(error)
+                return _error_response(error)
 
-        return handle_or_explain
+        return handle_with_errors
 
 
-def _explain(error: Exception) -> Response:
+def _error_response(error: Exception) -> Response:
     match error:
         case RequestRefusedError():
             return refusal(error.status, str(error))
@@ -110,7 +110,7 @@ def _explain(error: Exception) -> Response:
             problem = "stored data is in a format that this version does not know"
         case _:
             problem = "the request could not be carried out"
-    # The error's own words may name a path or a database, so only the log gets them.
+    # The error's message may name a path or a database, so it goes only to the log.
     trace = None if isinstance(error, errors.StorageError) else error
     logger.error("%s: %s", problem, error, exc_info=trace)
     return refusal(500, f"{problem}; the server's log has the details")

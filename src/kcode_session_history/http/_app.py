@@ -1,4 +1,4 @@
-"""The application that stands alone: the routes and the inspector, behind a guard."""
+"""The standalone application: the routes and the inspector, behind an access guard."""
 
 from collections.abc import Iterable
 
@@ -22,20 +22,20 @@ def create_app(
     allowed_origins: Iterable[str] = (),
     **settings: int,
 ) -> FastAPI:
-    """Make an application with the routes and the inspector. `settings` are `create_router`'s.
+    """Create an application with the routes and the inspector. `settings` go to `create_router`.
 
-    Without a bearer `token` it answers only on loopback, wherever its server listens. A `Host`
-    must be `localhost`, the server's address or an allowed one. A browser may write only from
-    the application's own origin or an allowed one. The history stays the caller's to close.
+    Without a bearer `token` it answers only on loopback, wherever its server listens. The `Host`
+    header must be `localhost`, the server's address or an allowed host. A browser may write only
+    from the application's own origin or an allowed one. The caller must still close the history.
     """
     policy = Policy(token, allowed_hosts, allowed_origins)
-    # FastAPI's own pages load their scripts from elsewhere, and its document may be cached.
+    # Disable FastAPI's docs: its pages load external scripts, and its schema may be cached.
     app = FastAPI(
         title="Session history",
         version=__version__,
         openapi_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: _unrouted},
+        exception_handlers={HTTPException: _handle_http_error},
     )
     app.include_router(create_router(history, **settings))
     app.include_router(create_inspector(history), include_in_schema=False)
@@ -52,5 +52,5 @@ def create_app(
     return app
 
 
-async def _unrouted(_: Request, error: HTTPException) -> Response:
+async def _handle_http_error(_: Request, error: HTTPException) -> Response:
     return refusal(error.status_code, error.detail, error.headers)

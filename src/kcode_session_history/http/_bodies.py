@@ -41,7 +41,7 @@ class Command(_Body):
 
 
 class Retry(_Body):
-    """The version that the client read and, if it is to change, the checkpoint."""
+    """The version that the client last read and, optionally, a new checkpoint."""
 
     expected_version: int = Field(ge=0)
     state: dict[str, Any] | None = None
@@ -69,7 +69,7 @@ async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
 
 
 def content_options(request: Request, media_type: str) -> dict[bytes, bytes]:
-    """Insist on a body's type, and give its parameters."""
+    """Require a body's media type, and return the `Content-Type` parameters."""
     found, options = parse_options_header(request.headers.get("content-type"))
     if found.strip() != media_type.encode():
         raise RequestRefusedError(400, f"the Content-Type must be {media_type}")
@@ -77,7 +77,7 @@ def content_options(request: Request, media_type: str) -> dict[bytes, bytes]:
 
 
 def json_body(model: type[BaseModel], limit: int) -> Any:
-    """Declare a JSON body. FastAPI's own are read before authentication, at any size."""
+    """Declare a JSON body. FastAPI's own are read before authentication, with no size limit."""
 
     async def read(request: Request) -> BaseModel:
         content_options(request, "application/json")

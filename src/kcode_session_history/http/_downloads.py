@@ -1,4 +1,4 @@
-"""Serves stored bytes so that a browser runs none of them, and no header can be broken out of."""
+"""Serves stored bytes as downloads, guarding against script execution and header injection."""
 
 import re
 from urllib.parse import quote
@@ -18,7 +18,7 @@ _NOT_PLAIN = re.compile(r'[^ -~]|["%;]')
 
 
 def download(stream: ObjectStream, media_type: str, file_name: str) -> Response:
-    """Answer with a verified object. A media type that is not well formed is not passed on."""
+    """Build the response for a verified object. A malformed media type is replaced."""
     well_formed = len(media_type) <= _MAX_LENGTH and _MEDIA_TYPE.fullmatch(media_type)
     name = _NOT_IN_A_NAME.sub("_", file_name[-_MAX_LENGTH:])
     plain = _NOT_PLAIN.sub("_", name)

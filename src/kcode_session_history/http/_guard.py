@@ -1,4 +1,4 @@
-"""Decides who may talk to the stand-alone application."""
+"""Access control for the standalone application."""
 
 import re
 from collections.abc import Iterable
@@ -27,29 +27,31 @@ class Policy:
         if token is not None and not _TOKEN.fullmatch(require_text(token, "token")):
             raise InvalidInputError("the token must be printable ASCII, without spaces, not empty")
         self._token = token
-        names = _each(hosts, "allowed_hosts", re.compile(_NAME), "history.example.com")
+        names = _require_matching(hosts, "allowed_hosts", re.compile(_NAME), "history.example.com")
         self._hosts = {"localhost", *names}
-        self.origins = _each(origins, "allowed_origins", _ORIGIN, "https://app.example.com")
+        self.origins = _require_matching(
+            origins, "allowed_origins", _ORIGIN, "https://app.example.com"
+        )
 
     def objection(self, scope: Scope) -> Response | None:
-        """Give the answer that turns a request away, if it must be."""
+        """Return the error response if a request must be rejected, or else `None`."""
         headers = Headers(scope=scope)
         host = headers.get("host", "").lower()
         own, peer = ((scope.get(end) or [""])[0] for end in ("server", "client"))
         if self._token is None and any(map(_is_remote, (own, peer))):
             return refusal(403, "without a bearer token, this server answers only on loopback")
-        if not self._is_ours(host, own):
+        if not self._is_allowed_host(host, own):
             return refusal(403, "the Host is not one of this server's allowed hosts")
         if scope["method"] not in _READS and not self._may_write(headers.get("origin"), host):
             return refusal(403, "the Origin is not one of this server's allowed origins")
-        # The page holds no data, and it is what asks for the token.
+        # The page needs no token: it holds no data, and it is what prompts for the token.
         is_page = scope["path"].removeprefix(scope.get("root_path", "")) == "/"
         if not (is_page or self._has_token(headers.get("authorization", ""))):
             return refusal(401, "a valid bearer token is needed", {"WWW-Authenticate": "Bearer"})
         return None
 
-    def _is_ours(self, host: str, own_address: str) -> bool:
-        """Refuse the names that a web page could have pointed at this machine."""
+    def _is_allowed_host(self, host: str, own_address: str) -> bool:
+        """Return whether a `Host` header names this server. This blocks DNS rebinding."""
         match = _HOST.fullmatch(host)
         if match is None:
             return False
@@ -82,13 +84,13 @@ class RequestGuard:
 
 
 def is_loopback(address: str) -> bool:
-    """Tell whether text is an IP address that only this machine can reach."""
+    """Return whether text is an IP address that only this machine can reach."""
     parsed = _ip(address)
     return parsed is not None and parsed.is_loopback
 
 
 def _is_remote(address: str) -> bool:
-    """A Unix socket, or a client in this process, has no IP address and is not remote."""
+    """Return whether an address is a non-loopback IP. Unix sockets and in-process calls are not."""
     parsed = _ip(address)
     return parsed is not None and not parsed.is_loopback
 
@@ -101,7 +103,9 @@ def _ip(address: str) -> IPv4Address | IPv6Address | None:
     return (parsed.ipv4_mapped or parsed) if isinstance(parsed, IPv6Address) else parsed
 
 
-def _each(given: Iterable[str], field: str, form: re.Pattern[str], example: str) -> list[str]:
+def _require_matching(
+    given: Iterable[str], field: str, form: re.Pattern[str], example: str
+) -> list[str]:
     values = [require_text(value, field).lower() for value in require_list(given, field)]
     for value in values:
         if not form.fullmatch(value):

@@ -1,4 +1,4 @@
-"""The inspector's own routes. They serve its page alone, and may change with it."""
+"""The inspector's private routes. Only its page uses them, so they may change with it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -36,10 +36,10 @@ _Count = Annotated[int, Query(ge=0)]
 
 
 def create_inspector(history: SessionHistory) -> APIRouter:
-    """Make the page, and the routes that it reads."""
+    """Create the router for the inspector's page and the data that it reads."""
     router = new_router()
     router.get("/")(page)
-    # A log only grows, so a view stays right for the events that it has.
+    # A log only grows, so a cached view stays valid for the events that it has.
     views: LRUCache[str, SessionView] = LRUCache(2)
     inputs: LRUCache[tuple[str, int | None], list[tuple[int, bool, str]]] = LRUCache(2)
 
@@ -74,7 +74,7 @@ def create_inspector(history: SessionHistory) -> APIRouter:
 
     @router.get("/inspector/input")
     def model_input(id: str, at: _Count, shown: int | None = None) -> Response:
-        """Give an input, less the first `kept` items, which the page already shows."""
+        """Return the model input, minus the first `kept` items, which the page already shows."""
         state = read(id, at).state
         if state is None:
             raise ConflictError(f"session {id} has no chatendMetadata, so it cannot be replayed")
@@ -91,7 +91,7 @@ def create_inspector(history: SessionHistory) -> APIRouter:
 
 
 def _log(view: SessionView) -> dict[str, Any]:
-    """Describe a log in rows, which are far smaller than objects at 10,000 events."""
+    """Describe a log using arrays, which are far smaller than JSON objects at 10,000 events."""
     events = [
         (event.recorded_at, event.kind.type, gist(event.kind), getattr(event.kind, "box_id", None))
         for event in view.events
@@ -121,7 +121,7 @@ def _title(events: Sequence[Event]) -> str | None:
 
 
 def _sizes(state: Chatend) -> Iterator[tuple[int, int, int]]:
-    """Give (event, tokens, limit) along a log, in one replay."""
+    """Yield (event ID, tokens, limit) for each plotted event, in a single replay."""
     events = state.events
     ledger, done = Ledger(state.at(0).metadata), 0
     for event_id in _plotted(events):
@@ -131,7 +131,7 @@ def _sizes(state: Chatend) -> Iterator[tuple[int, int, int]]:
 
 
 def _plotted(events: Sequence[Event]) -> list[int]:
-    """Pick every event of a short log. Of a long one, pick even steps and the peaks between."""
+    """Choose the events to plot: all of a short log, or even steps and peaks of a long one."""
     step = len(events) // _PLOT_STEPS + 1
     picked = {*range(0, len(events), step), len(events)}
     # The context shrinks only at a change or a receipt, so it peaks just before one.

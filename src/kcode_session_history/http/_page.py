@@ -1,4 +1,4 @@
-"""The inspector's page: its files joined into one, under a policy that lets nothing else run."""
+"""Bundles the inspector's files into one page, whose security policy lets nothing else run."""
 
 from base64 import b64encode
 from functools import cache
@@ -14,7 +14,7 @@ _SCRIPTS = ("common", "diagram", "plot", "timeline", "session", "sessions", "mai
 
 
 def page() -> HTMLResponse:
-    """Answer with the page."""
+    """Return the inspector's page."""
     html, policy = _assembled()
     headers = {**HEADERS, "Content-Security-Policy": policy, "Referrer-Policy": "no-referrer"}
     return HTMLResponse(html, headers=headers)
@@ -24,7 +24,7 @@ def page() -> HTMLResponse:
 def _assembled() -> tuple[str, str]:
     style = _read("style.css")
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
-    # By hash and not by origin: uploads, which may be scripts, are served from this origin too.
+    # Allow by hash, not by origin: uploads, which may be scripts, come from this origin too.
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
         "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "

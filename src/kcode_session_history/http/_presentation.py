@@ -1,4 +1,4 @@
-"""Puts the presentation keys into a record that a client reads, and takes them out again."""
+"""Adds the presentation keys to records sent to clients, and strips them from those sent back."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.wiring import SessionHistory
 
 
-# It names only the parts that need a schema, so that all of it is written in one pass.
+# Only the keys that need a schema are declared, and the rest are serialized in the same pass.
 @with_config(extra="allow")
 class _State(TypedDict, total=False):
     boxes: dict[int, BoxState]
@@ -27,41 +27,41 @@ class _State(TypedDict, total=False):
 
 
 class SummaryWriter:
-    """Writes listings. Clients poll, so the JSON of each unchanged row is kept for the next."""
+    """Serializes listings. Clients poll, so the JSON of unchanged rows is cached."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[SessionSummary, bytes]] = {}
         self._longest = 0
 
     def write(self, rows: Sequence[SessionSummary], cursor: str | None) -> bytes:
-        """Give the body of an answer, with the cursor of the next page if there is one."""
+        """Return the response body, with the cursor of the next page if there is one."""
         self._longest = max(self._longest, len(rows))
         if len(self._known) > 2 * self._longest:
             self._known = {}
         known, parts = self._known, []
         for row in rows:
             old = known.get(row.id)
-            if not (old and (old[0] is row or _all_that_changes(old[0]) == _all_that_changes(row))):
+            if not (old and (old[0] is row or _cache_key(old[0]) == _cache_key(row))):
                 old = known[row.id] = row, to_json(summary_json(row))
             parts.append(old[1])
         more = b"" if cursor is None else b',"next":' + to_json(cursor)
         return b'{"conversations":[%b]%b}' % (b",".join(parts), more)
 
 
-def _all_that_changes(row: SessionSummary) -> object:
+def _cache_key(row: SessionSummary) -> object:
     version = row.record and row.record.version
     return version, row.updated_at, row.event_count, row.title, row.damage
 
 
 class RecordWriter:
-    """Writes whole sessions. The last one's boxes and transcript are kept until its log grows."""
+    """Serializes whole sessions. The last one's boxes and transcript are cached until it grows."""
 
     def __init__(self, history: SessionHistory) -> None:
         self._history = history
         self._last: tuple[object, Event | None, bytes] = None, None, b""
 
     def write(self, session_id: str) -> bytes:
-        """Give a record with its events, its transcript and, if it can be replayed, its context."""
+        """Serialize a record with its events, its transcript and, if replayable, its context."""
         view = self._history.read(session_id)
         record = view.record.to_dict()
         # An old journal may hold snapshots. They are out of date, so they are never passed on.
@@ -70,13 +70,13 @@ class RecordWriter:
             return to_json({**record, "state": state})  # it was archived elsewhere
         if view.context:
             state |= {"context": view.context, "chatendText": view.context.render()}
-        # The events go in as they are stored, cut because the log may have grown since the view.
+        # Embed the stored JSON of the events, minus any that were appended after the view was read.
         events = b",".join(self._history.stored_json(session_id)[: len(view.events)])
         parts = [to_json(record)[:-1], b',"state":{"events":[', events, b"],", self._boxes(view)]
         return b"".join([*parts, b"," if state else b"", _members(state), b"}}"])
 
     def _boxes(self, view: SessionView) -> bytes:
-        # While a session's newest event is the very same object, so is all that came before it.
+        # If the newest event is still the same object, all earlier events are unchanged too.
         newest = view.events[-1] if view.events else None
         subject = view.record.id, view.state is not None
         last_subject, last_event, written = self._last
@@ -92,7 +92,7 @@ def _members(state: Mapping[str, Any]) -> memoryview:
 
 
 def checkpoint_in(state: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """Get the checkpoint out of a state that a client sent back. A summary's holds none."""
+    """Extract the checkpoint from a state that a client sent back. A summary's state has none."""
     if state is None or state.keys() >= SUMMARY_KEYS:
         return None
     return checkpoints.without_snapshots(state)

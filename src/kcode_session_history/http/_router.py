@@ -34,10 +34,10 @@ def create_router(
     max_retry_bytes: int = 128 * _MIB,
     max_upload_bytes: int = MAX_OBJECT_BYTES,
 ) -> APIRouter:
-    """Make the routes, for an application that does its own authentication.
+    """Create the routes, for an application that does its own authentication.
 
-    `effective_context_tokens` is the context size of the sessions that clients start. A retry
-    has a limit of its own, because clients send back a whole session with it.
+    `effective_context_tokens` is the context size of the sessions that clients start. A retry has
+    its own size limit, because clients send back a whole session with it.
     """
     router = new_router()
     _add_reads(router, history)
@@ -57,7 +57,7 @@ def _add_reads(router: APIRouter, history: SessionHistory) -> None:
 
     @router.get(f"{PREFIX}/health")
     def health() -> Response:
-        """Tell whether the store answers."""
+        """Check that the store responds."""
         history.summaries(limit=0)
         return answer({"service": "session-history", "status": "ok"})
 
@@ -73,7 +73,7 @@ def _add_reads(router: APIRouter, history: SessionHistory) -> None:
 
     @router.get(f"{PREFIX}/{{id}}")
     def read_session(id: str) -> Response:
-        """Give a session's record, with its events and the exact model input."""
+        """Return a session's record, with its events and the exact model input."""
         return answer(records.write(id))
 
     @router.get("/api/v1/conversation-commands")
@@ -100,7 +100,7 @@ def _add_writes(
     @router.post(f"{PREFIX}/{{id}}/stop")
     def request_stop(id: str) -> Response:
         """Ask a session to stop what it is doing."""
-        stop = history.request_stop(id, idempotency_id=_stop_key(history, id)).value
+        stop = history.request_stop(id, idempotency_id=_stop_idempotency_id(history, id)).value
         return answer(
             {
                 "id": stop.session_id,
@@ -121,7 +121,7 @@ def _add_writes(
 
 
 def _add_objects(router: APIRouter, history: SessionHistory, limit: int) -> None:
-    # An upload holds a thread while its client sends, so it must not take from the shared pool.
+    # An upload blocks a thread while its client sends, so keep uploads out of the shared pool.
     upload_threads = CapacityLimiter(_UPLOADS_AT_ONCE)
 
     @router.post(f"{PREFIX}/{{id}}/objects", status_code=201, openapi_extra=UPLOAD_BODY)
@@ -138,13 +138,13 @@ def _add_objects(router: APIRouter, history: SessionHistory, limit: int) -> None
 
     @router.get(f"{PREFIX}/{{id}}/objects/{{pending_id}}", responses=_BYTES)
     def download_object(id: str, pending_id: str) -> Response:
-        """Give an object's verified bytes, after completion too."""
+        """Return an object's verified bytes, even after the session is complete."""
         stream = history.open_object(id, pending_id)
         return download(stream, stream.media_type, stream.file_name)
 
     @router.get("/api/v1/session-history/{object_id}", responses=_BYTES)
     def download_archive(object_id: str) -> Response:
-        """Give a completed session's archive, or an object that its receipt names."""
+        """Return a completed session's archive, or an object that its receipt names."""
         stream = history.open_archive(object_id)
         try:
             history.get(object_id)
@@ -157,10 +157,10 @@ def _created(result: Created[Any]) -> Response:
     return answer(result.value, 201 if result.created else 200)
 
 
-def _stop_key(history: SessionHistory, session_id: str) -> str:
-    """Name how far a session has come, since clients send no idempotency ID with a stop.
+def _stop_idempotency_id(history: SessionHistory, session_id: str) -> str:
+    """Derive an idempotency ID from the session's progress, since clients send none with a stop.
 
-    A second click on the same work is then a replay, and leaves no stop for the next turn.
+    A second click during the same work is then a replay, and does not stop the next turn.
     """
     phase, commands = history.get(session_id).phase, history.commands(session_id)
     finished = sum(command.status is CommandStatus.COMPLETE for command in commands)

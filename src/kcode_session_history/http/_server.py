@@ -16,7 +16,7 @@ _GRACE_SECONDS = 5
 
 
 class Listener:
-    """A listening socket. With port 0 the system picks one, and `url` tells which."""
+    """A listening socket. With port 0 the system picks a port, which `url` shows."""
 
     def __init__(self, host: str, port: int, *, loopback_only: bool = True) -> None:
         try:
@@ -28,7 +28,7 @@ class Listener:
             raise InvalidInputError(f"the host {host!r:.80} has no address") from None
         if loopback_only and not is_loopback(str(address[0])):
             raise InvalidInputError(f"{host} is not a loopback address, so it needs a bearer token")
-        # Unless the protocol is named, asyncio leaves Nagle's delay on: 40 ms an answer.
+        # Without an explicit protocol, asyncio leaves Nagle's algorithm on: 40 ms per response.
         self._socket = socket.socket(family, kind, protocol)
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -46,7 +46,7 @@ class Listener:
 
     @contextmanager
     def running(self, app: ASGIApp) -> Iterator[None]:
-        """Serve from another thread for as long as a block lasts."""
+        """Serve from a background thread for the duration of a `with` block."""
         server = _server(app)
         thread = Thread(target=server.run, args=([self._socket],), daemon=True)
         thread.start()

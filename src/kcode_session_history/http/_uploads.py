@@ -29,7 +29,7 @@ _ONE_FILE = "the body must have exactly one file, in a part called 'file'"
 class Upload:
     """The `file` part of a request.
 
-    `read` gives the end of the file only once the whole body has proved sound, and raises
+    `read` reports the end of the file only once the whole body has been validated, and raises
     otherwise. The store keeps nothing of a file that it could not read to the end.
     """
 
@@ -43,26 +43,26 @@ class Upload:
         self._buffer = bytearray()
         self._header = bytearray(), bytearray()
         self._headers: dict[bytes, bytes] = {}
-        self._found = self._inside = self._ended = self._sound = False
+        self._found = self._in_file = self._ended = self._validated = False
 
     async def begin(self) -> None:
         """Read the file's name, its type and its first chunk, which is often all of it."""
         await self._fill(CHUNK_BYTES)
 
     def read(self, size: int = CHUNK_BYTES) -> bytes:
-        """Give the next bytes. Call it from one of anyio's worker threads."""
-        if not self._sound:
+        """Return the next bytes. Call it from one of anyio's worker threads."""
+        if not self._validated:
             from_thread.run(self._fill, size)
         chunk = bytes(self._buffer[:size])
         del self._buffer[:size]
         return chunk
 
     async def _fill(self, size: int) -> None:
-        while len(self._buffer) < size and not self._sound:
-            self._sound = await anext(self._steps)
+        while len(self._buffer) < size and not self._validated:
+            self._validated = await anext(self._steps)
 
     async def _parse(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bool]:
-        """Take in a chunk at each step, and tell whether the body has ended and is sound."""
+        """Parse one chunk per step, and yield whether the body is complete and valid."""
         if not self._boundary:
             raise RequestRefusedError(400, "the Content-Type has no boundary")
         name, value = self._header
@@ -75,7 +75,7 @@ class Upload:
                     "on_header_value": lambda data, start, end: value.extend(data[start:end]),
                     "on_header_end": self._end_header,
                     "on_headers_finished": self._begin_part,
-                    "on_part_data": self._take,
+                    "on_part_data": self._on_data,
                     "on_end": self._end,
                 },
             )
@@ -104,18 +104,18 @@ class Upload:
     def _begin_part(self) -> None:
         headers, self._headers = self._headers, {}
         _, options = parse_options_header(headers.get(b"content-disposition"))
-        self._inside = options.get(b"name") == b"file"
-        # A form's plain fields are skipped, but a file is never dropped in silence.
-        if self._found if self._inside else b"filename" in options:
+        self._in_file = options.get(b"name") == b"file"
+        # Plain form fields are skipped, but an extra file is an error, not silently dropped.
+        if self._found if self._in_file else b"filename" in options:
             raise RequestRefusedError(400, _ONE_FILE)
-        if self._inside:
+        if self._in_file:
             self._found = True
             name = options.get(b"filename", b"").decode()
             self.file_name = name if name.strip() else None
             self.media_type = headers.get(b"content-type", b"").decode().strip() or self.media_type
 
-    def _take(self, data: bytes, start: int, end: int) -> None:
-        if self._inside:
+    def _on_data(self, data: bytes, start: int, end: int) -> None:
+        if self._in_file:
             self.size += end - start
             if self.size > self._limit:
                 raise RequestRefusedError(413, f"the file is over the limit of {self._limit} bytes")
