@@ -1,4 +1,4 @@
-"""Copies a whole store to another, through the ports, so between any two kinds of store."""
+"""Copies a whole store. It uses only the ports, so it works between any two kinds of store."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -42,7 +42,7 @@ class CopyReport:
     archived: int = 0
     """How many archives and archived objects the receipts name."""
     elsewhere: list[str] = field(default_factory=list)
-    """The archive IDs that receipts name in an archive of your own. They are not copied."""
+    """The archive IDs that receipts name in an external archive. They are not copied."""
 
 
 def copy_store(
@@ -54,13 +54,13 @@ def copy_store(
     """Copy a store that nobody is using to a new one, and verify it. The source does not change.
 
     After an interruption, call it again. Nothing is ever overwritten: a target that holds anything
-    but a part of the source is a `ConflictError`. `progress` wraps each step's list of work.
+    but a part of the source raises `ConflictError`. `progress` wraps each step's list of work.
     """
     with (
         closing(open_store(source, read_only=True)) as old,
         closing(open_store(target)) as new,
     ):
-        # However the two are spelt, only one store can see the other's claimant.
+        # Two locations can name the same store. If they do, `old` sees `new`'s claimant as alive.
         if old.holder(new.claimant()).alive:
             raise ConflictError("the source and the target are the same store")
         receipts, sessions = old.receipts.all(), _sessions_in_progress(old)
@@ -76,7 +76,7 @@ def copy_store(
         for session_id in progress(sessions, "Copying sessions"):
             _copy_session(old, new, session_id)
 
-        # The source is read again too, which shows a writer that was not stopped.
+        # Reread the source too, to detect a writer that was not stopped.
         for session_id in progress(sessions, "Verifying"):
             _verify_session(old, new, session_id, report)
         same_sessions = _sessions_in_progress(old) == _sessions_in_progress(new)
@@ -86,7 +86,7 @@ def copy_store(
 
 
 class _SessionParts(NamedTuple):
-    """All of a session but its objects' data. A part that is not stored is empty."""
+    """Everything in a session except its objects' data. A part that is not stored is empty."""
 
     header: LogHeader | None
     events: Sequence[StoredEvent]
@@ -119,7 +119,7 @@ class _SessionParts(NamedTuple):
 
     @property
     def state(self) -> object:
-        """What the journal comes to, which compaction does not change."""
+        """The state that the journal replays to, which compaction does not change."""
         return self.control.snapshot() if self.control.exists else self.control.foreign
 
     def objects(self) -> list[EventId]:
@@ -136,7 +136,7 @@ def _copy_archived(old: Store, new: Store, receipt: CompletionReceipt, report: C
     named = [receipt.session_object_id, receipt.control_object_id, *receipt.object_ids.values()]
     required = {name: _is_archived(old, name) for name in named if isinstance(name, str)}
     missing = [name for name, held in required.items() if not held]
-    # Completion put all of these into one archive, whether or not that was the store's own.
+    # Completion put all of these in one archive, so finding only some means data was lost.
     if receipt.control_object_id and missing and any(required.values()):
         raise CorruptionError(f"the archive has lost {missing[0]}, of session {receipt.session_id}")
     nodes = [name for name in receipt.node_ids.values() if _is_archived(old, name)]
@@ -161,7 +161,7 @@ def _is_archived(store: Store, archive_id: object) -> bool:
 
 
 def _copy_session(old: Store, new: Store, session_id: str) -> None:
-    """Add the parts that are missing. The journal goes last, because it makes the session known."""
+    """Copy the missing parts. The journal goes last, because it makes the session visible."""
     wanted, found = _SessionParts.read(old, session_id), _SessionParts.read(new, session_id)
     if wanted.header is None or (found.header and found.log != wanted.log):
         raise _differs(f"session {session_id}")

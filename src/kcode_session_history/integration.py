@@ -85,7 +85,7 @@ def open_session(
 
 
 def read_header(path: str | os.PathLike[str]) -> LogHeader:
-    """Give the session ID and the creation time that a log's metadata must have."""
+    """Return a log's session ID and creation time, which its metadata must match."""
     store, session_id = _store_at(path, read_only=True)
     return store.logs.info(session_id).header
 
@@ -96,7 +96,7 @@ def replay(
     default_provider_model: str | None = None,
     estimator: ProviderCostEstimator | None = None,
 ) -> Chatend:
-    """Give the detached state of a log: a file's path, or an archive as bytes or parsed JSON.
+    """Replay a log, given as a path or as an archive (bytes or parsed JSON), to a detached state.
 
     Nothing is written, and no object is opened.
     """

@@ -1,4 +1,4 @@
-"""Reads all of one session, and finds how much of it is sound. Both commands start here."""
+"""Reads a whole session to find how much of it is intact, for both `verify` and `salvage`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -31,14 +31,14 @@ from kcode_session_history.wiring import open_store
 
 Location: TypeAlias = str | os.PathLike[str] | Store
 Progress: TypeAlias = Callable[[list[str], str], Iterable[str]]
-"""Is given the IDs of one stage of the work and a label, and passes the IDs on one by one."""
+"""A callback that takes one stage's IDs and a label, and yields the IDs one by one."""
 
 _decode_record = CODECS.journal.to_domain_event
 
 
 @dataclass(slots=True)
 class Examination:
-    """One session in progress. `control` and `objects` are those of the sound records."""
+    """The result of examining a session. `control` and `objects` come from its intact records."""
 
     id: str
     log: SoundPrefix
@@ -48,8 +48,8 @@ class Examination:
     bad_objects: dict[EventId, Finding] = field(default_factory=dict)
 
     def findings(self) -> list[Finding]:
-        """List all that is amiss."""
-        found = [*self._of(self.log), *self._of(self.journal)]
+        """List everything that is wrong with the session."""
+        found = [*self._findings_in(self.log), *self._findings_in(self.journal)]
         if self.control.exists or self.journal.error or not self.log.payloads:
             return [*found, *self.bad_objects.values()]
         message = f"the log has {len(self.log.payloads)} event(s), but no lifecycle record"
@@ -57,7 +57,7 @@ class Examination:
             message += f", and {len(self.bad_objects)} of its objects cannot be read"
         return [*found, Finding(FindingKind.ORPHAN, message, self.id, self.log.path)]
 
-    def _of(self, records: SoundPrefix) -> Iterator[Finding]:
+    def _findings_in(self, records: SoundPrefix) -> Iterator[Finding]:
         if records.error:
             offset = records.end if records.path else None
             yield Finding.of(records.error, self.id, records.path, offset)
@@ -76,7 +76,7 @@ def reading(location: Location) -> Iterator[Store]:
 
 
 def resolve(prefix: str, names: Mapping[str, str]) -> str:
-    """Give what the one name that starts with a prefix stands for. An exact one wins."""
+    """Return the value of the one name that starts with `prefix`. An exact match wins."""
     if require_filled(prefix, "id") in names:
         return names[prefix]
     matches = {meant for name, meant in names.items() if name.startswith(prefix)}
@@ -94,7 +94,7 @@ def examine(store: Store, session_id: str) -> Examination:
             log = sound_prefix.read_log(store.files, store.layout.log(session_id), session_id)
             journal = sound_prefix.read_journal(store.files, store.layout.journal(session_id))
         else:
-            log, journal = _through_ports(store, session_id)
+            log, journal = _read_through_ports(store, session_id)
         found = Examination(session_id, log, journal, Control(session_id))
         _replay(session_id, journal, lambda stored: found.control.evolve([_decode_record(stored)]))
         if not journal.error:
@@ -131,7 +131,7 @@ def _replay(session_id: str, records: SoundPrefix, apply: Callable[[StoredEvent]
             return
 
 
-def _through_ports(store: Store, session_id: str) -> tuple[SoundPrefix, SoundPrefix]:
+def _read_through_ports(store: Store, session_id: str) -> tuple[SoundPrefix, SoundPrefix]:
     log, journal = SoundPrefix(), SoundPrefix()
     try:
         log.header = store.logs.info(session_id).header

@@ -12,23 +12,23 @@ from kcode_session_history.domain.errors import (
 
 
 class FindingKind(StrEnum):
-    """The sorts of finding. All but `TORN_TAIL` are problems."""
+    """The kinds of finding. All but `TORN_TAIL` are problems."""
 
     DAMAGED = "damaged"
     """Stored data is wrong or missing."""
     UNSUPPORTED = "unsupported"
-    """It is intact, but a later version wrote it."""
+    """The data is intact, but a later version wrote it."""
     UNREADABLE = "unreadable"
-    """The disk or the database would not give it."""
+    """The disk or the database failed to read the data."""
     ORPHAN = "orphan"
     """A log has events, but no lifecycle record lists it."""
     TORN_TAIL = "torn-tail"
-    """A crash left part of a write that was never acknowledged. The next writer cuts it."""
+    """A crash left part of a write that was never acknowledged. The next writer truncates it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """One thing that is amiss. `path` and `offset` say where, in a store that has files."""
+    """One thing that is wrong. `path` and `offset` say where, in a store that has files."""
 
     kind: FindingKind
     message: str
@@ -44,7 +44,7 @@ class Finding:
         path: str | None = None,
         offset: int | None = None,
     ) -> Self:
-        """Describe an error. Its own place, if it has one, comes before the given one."""
+        """Build a finding from an error. The error's own location overrides the given one."""
         if isinstance(error, CorruptionError):
             return cls(
                 FindingKind.DAMAGED, error.problem, session_id, error.path or path, error.offset
@@ -56,7 +56,7 @@ class Finding:
 
     @classmethod
     def torn_tail(cls, session_id: str | None, path: str | None, end: int, size: int) -> Self:
-        """Describe what lies between the last whole record and the end of a file."""
+        """Build a finding for the bytes between the last complete record and the end of a file."""
         message = f"{size - end} byte(s) that were never acknowledged"
         return cls(FindingKind.TORN_TAIL, message, session_id, path, end)
 

@@ -1,7 +1,7 @@
 """`salvage`: makes a damaged session usable again, and throws nothing away.
 
-Every file that is to change is first copied, durably, to a folder of its own. So a salvage that a
-crash interrupts has lost nothing, and can be run again.
+Every file is durably backed up to a separate folder before it is changed, so a salvage that a crash
+interrupts loses nothing and can be run again.
 """
 
 import os
@@ -44,7 +44,7 @@ from kcode_session_history.wiring import is_url
 
 @dataclass(frozen=True, slots=True)
 class Repair:
-    """What was done to one file, in words and in numbers."""
+    """What was done to one file: a message, and counts of what was kept and lost."""
 
     path: str
     message: str
@@ -73,9 +73,9 @@ def salvage(
 ) -> list[Salvaged]:
     """Repair the session whose ID starts with `id`, or else every damaged one. Stop writers first.
 
-    A log or a journal is cut back to what comes before its damage, and a damaged object becomes an
-    empty one. If no lifecycle record is left, the session becomes active, with the given size.
-    A log that has no journal at all is only given one if `id` names it.
+    A log or a journal is truncated just before its damage, and a damaged object becomes an empty
+    one. If no lifecycle record is left, the session becomes active, with the given context size. A
+    log that has no journal at all gets one only if `id` names it.
     """
     require_count(effective_context_tokens, "effective_context_tokens", 1)
     with closing(_open_for_repair(location)) as store:
@@ -110,7 +110,7 @@ def _open_for_repair(location: Location) -> FileStore:
 
 
 def _needs_repair(found: Examination, *, named: bool) -> bool:
-    """Data that is only unknown, or out of reach, may be sound: it is never cut."""
+    """Return whether to repair. Unsupported or unreadable data may be intact, so is never cut."""
     findings = found.findings()
     for finding in findings:
         if finding.kind in (FindingKind.UNSUPPORTED, FindingKind.UNREADABLE):
@@ -190,7 +190,7 @@ class _Salvage:
                 self._files.cut(fd, path, log.end)
         else:
             write_whole(self._files, self._layout.sessions, path, [frames.encode_header(header)])
-        # Inside an event's text, the quotes would be escaped.
+        # This counts only event starts, because quotes inside an event's text are escaped.
         lost = log.data.count(b'{"role":', log.end)
         kept, size = len(log.payloads), len(log.data) - log.end
         message = f"kept {kept} event(s); lost about {lost} ({size} bytes from offset {log.end})"
@@ -217,7 +217,7 @@ class _Salvage:
         self._note_journal(kept, record)
 
     def _ids(self) -> dict[str, object]:
-        """Keep the idempotency ID if it can be read, or a replay would make a second session."""
+        """Recover the idempotency ID if possible, so that a replay creates no second session."""
         found = dict(reversed(CODECS.journal.keys_in(self._found.journal.data)))
         if "start" in found:
             return {"startIdempotencyId": found["start"]}
@@ -233,7 +233,7 @@ class _Salvage:
         self._note(self._layout.journal(self._id), message, kept, lost, size)
 
     def _later_record(self) -> SessionRecord | None:
-        """Find the last sound lifecycle record after the damage. Each holds the whole state."""
+        """Find the last intact lifecycle record after the damage. Each holds the whole state."""
         decode = CODECS.journal.to_domain_event
         for line in reversed(self._found.journal.data.splitlines(keepends=True)):
             for payload in journal_lines.scan(line, 0, "").records:

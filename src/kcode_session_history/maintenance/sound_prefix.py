@@ -1,4 +1,4 @@
-"""Reads a session's files as far as they are whole, with offsets. The recorders stop at damage."""
+"""Reads a session's files up to any damage, with offsets. The recorders would raise instead."""
 
 from dataclasses import dataclass, field
 
@@ -26,7 +26,7 @@ class SoundPrefix:
 
 
 def read_log(files: Files, path: str, session_id: str) -> SoundPrefix:
-    """Read a log."""
+    """Read a log up to its first damage."""
     log = _read(files, path)
     if log.found and not log.error:
         try:
@@ -41,7 +41,7 @@ def read_log(files: Files, path: str, session_id: str) -> SoundPrefix:
 
 
 def read_journal(files: Files, path: str) -> SoundPrefix:
-    """Read a journal."""
+    """Read a journal up to its first damage."""
     journal = _read(files, path)
     if journal.found and not journal.error:
         scan = journal_lines.scan(journal.data, 0, path)
@@ -51,14 +51,14 @@ def read_journal(files: Files, path: str) -> SoundPrefix:
 
 
 def reject(records: SoundPrefix, index: int, error: StorageError) -> None:
-    """Move the damage up to a record that has the right checksum, but cannot be used."""
+    """End the prefix at record `index`, which has a valid checksum but cannot be used."""
     records.error = error
     del records.payloads[index:]
     if records.path is not None:
         records.end = offset = records.starts[index]
         if isinstance(error, CorruptionError):
             records.error = CorruptionError(error.problem, records.path, offset)
-        if records.header:  # the rest of its batch goes with it
+        if records.header:  # in a log, drop the rest of its batch too
             scan = frames.scan(records.data[:offset], records.starts[0], 0, records.path)
             records.payloads, records.end = scan.payloads, scan.end
 

@@ -1,4 +1,4 @@
-"""`verify`: checks every byte of a store, and changes none."""
+"""`verify`: checks every byte of a store without modifying it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,12 +30,12 @@ class Report:
 
     findings: list[Finding] = field(default_factory=list)
     sessions: int = 0
-    """Those in progress."""
+    """The number of sessions in progress."""
     events: int = 0
     objects: int = 0
     receipts: int = 0
     archived: int = 0
-    """Entries of the archive: logs, control records and objects."""
+    """The number of archive entries: logs, control records and objects."""
 
     @property
     def problems(self) -> list[Finding]:
@@ -62,7 +62,7 @@ def verify(
     """
     report = Report()
     with reading(location) as store:
-        # In this order, so that a session that completes meanwhile is in at least one.
+        # Read in this order, so that a session that completes meanwhile is in at least one list.
         live = sorted(store.session_ids())
         receipts = _read_receipts(store, report)
         if id is not None:
@@ -134,7 +134,7 @@ def _archived(
 ) -> Iterator[tuple[str, str | None]]:
     """Pair each entry that completion put in the archive with its session."""
     for receipt in receipts:
-        if receipt.control_object_id is not None:  # or else a caller archived it elsewhere
+        if receipt.control_object_id is not None:  # otherwise a caller archived it elsewhere
             objects = map(str, receipt.object_ids.values())
             for archive_id in (receipt.session_object_id, receipt.control_object_id, *objects):
                 if any_id or ARCHIVE_NAME.fullmatch(archive_id):
