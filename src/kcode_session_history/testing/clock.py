@@ -12,16 +12,16 @@ class FakeClock:
         self.now = start
 
     def __call__(self) -> datetime:
-        """Give the time."""
+        """Return the current fake time."""
         return self.now
 
     def advance(self, seconds: float | timedelta) -> None:
-        """Move the clock, backwards too."""
+        """Move the clock. A negative amount moves it backwards."""
         self.now += seconds if isinstance(seconds, timedelta) else timedelta(seconds=seconds)
 
 
 class RepeatableIds:
-    """UUIDs that are the same in every run, and in no order. Pass it as `ids`.
+    """Generates unordered UUIDs that are the same in every run. Pass it as `ids`.
 
     Histories that share a store must share one of these, or have different seeds.
     """
@@ -31,5 +31,5 @@ class RepeatableIds:
         self._numbers = count()
 
     def __call__(self) -> UUID:
-        """Give the next ID."""
+        """Return the next ID."""
         return UUID(int=uuid5(NAMESPACE_OID, f"{self._seed}.{next(self._numbers)}").int, version=4)

@@ -1,4 +1,4 @@
-"""Empty stores for tests. Each is a context manager that gives a way to connect to it."""
+"""Empty stores for tests. Each is a context manager that yields a function to connect to it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ class Connect(Protocol):
     """Opens the same data each time that it is called, as another process would."""
 
     def __call__(self, *, read_only: bool = False) -> Store:
-        """Give a new connection."""
+        """Return a new connection."""
 
 
 @contextmanager

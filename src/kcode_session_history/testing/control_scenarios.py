@@ -1,4 +1,4 @@
-"""Given, when, then on the control aggregate (lifecycle, commands and stops), with no store."""
+"""Given/when/then tests of the control aggregate (lifecycle, commands, stops), with no store."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from kcode_session_history.testing.fake_surroundings import FakeSurroundings, ev
 
 
 class Step:
-    """A control event, by name. Its keywords are its call's; in `then` they are its record's."""
+    """A named control event. Keywords are call arguments or, in `then`, expected record fields."""
 
     def __init__(self, name: str, **keywords: Any) -> None:
         self.name = name
@@ -44,7 +44,7 @@ class ControlPlayer:
         self._changes: list[Change] = []
 
     def take(self, step: Step) -> list[Change]:
-        """Decide on a step, and apply its changes."""
+        """Run a step, apply its changes, and return them."""
         if step.name.startswith("_") or step.name == "take" or step.name not in vars(ControlPlayer):
             raise ValueError(f"there is no step named {step.name!r}")
         self._changes = []
@@ -53,7 +53,7 @@ class ControlPlayer:
         return self._changes
 
     def wait(self, seconds: float = 15) -> None:
-        """Let time pass. It is no event."""
+        """Advance the clock. This records no event."""
         self._clock.advance(seconds)
 
     def start(self, session_type: str = "conversation") -> None:
@@ -82,15 +82,15 @@ class ControlPlayer:
         lifecycle.fail_ingress(self._decision(ours), diagnostic, retryable)
 
     def release_ingress(self, ours: bool = True) -> None:
-        """Give the lane back."""
+        """Release the ingress claim."""
         lifecycle.release_ingress(self._decision(ours))
 
     def interrupted(self) -> None:
-        """Find that the worker has died."""
+        """Record that the worker has died."""
         lifecycle.interrupt(self._decision(abandoned=True))
 
     def retry_ingress(self, state: Any = None) -> None:
-        """Retry by hand."""
+        """Retry a failed ingress manually."""
         lifecycle.retry_ingress(self._decision(), state)
 
     def complete(self, ours: bool = True) -> None:
@@ -107,7 +107,7 @@ class ControlPlayer:
         commands.claim(self._decision(abandoned=abandoned), self._command(number))
 
     def release_command(self, number: int = 1, ours: bool = True) -> None:
-        """Give a command back."""
+        """Release the claim on a command."""
         commands.release(self._decision(ours), self._command(number))
 
     def fail_command(self, number: int = 1, error: str = "failed", ours: bool = True) -> None:
@@ -161,7 +161,7 @@ class ControlOutcome:
     error: SessionHistoryError | None = None
 
     def then(self, *expected: Step | str) -> "ControlOutcome":
-        """Require these events. Of each record, only the fields that its step names count."""
+        """Require these events, comparing only the record fields that each step names."""
         __tracebackhide__ = True
         if self.error:
             raise AssertionError(f"expected events, but got {self.error!r}") from self.error
@@ -183,13 +183,13 @@ class ControlOutcome:
 
 @dataclass(frozen=True)
 class GivenControl:
-    """A session's past. Each `when` starts from it afresh."""
+    """A session's past steps. Each `when` replays them from the start."""
 
     past: Sequence[Step | str]
     policy: RetryPolicy
 
     def when(self, name: str, **keywords: Any) -> ControlOutcome:
-        """Make a call."""
+        """Run a step after the past ones, and return its outcome."""
         steps = ControlPlayer(self.policy)
         for step in self.past:
             steps.take(_as_step(step))

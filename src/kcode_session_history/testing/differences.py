@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 
 
 def require_same(subject: str, actual: object, expected: object) -> None:
-    """Fail with a difference unless two values have the same JSON. `1`, `1.0` and `True` differ."""
+    """Fail with a diff unless two values have the same JSON. `1`, `1.0` and `True` differ."""
     __tracebackhide__ = True
     got, wanted = to_jsonable_python(actual), to_jsonable_python(expected)
     if json.dumps(got) != json.dumps(wanted):
@@ -18,7 +18,7 @@ def require_same(subject: str, actual: object, expected: object) -> None:
 def require_error(
     actual: Exception | None, expected: type[Exception], match: str, events: object
 ) -> None:
-    """Fail unless an error has this type and this text in it. `events` are what came instead."""
+    """Fail unless `actual` has this type and contains `match`. With no error, show `events`."""
     __tracebackhide__ = True
     wanted = expected.__name__ + (f" with {match!r}" if match else "")
     if actual is None:

@@ -50,19 +50,19 @@ class MemoryDisk(Disk):
         self._nodes: Nodes = nodes or {ROOT: Directory({}, {})}
         self._open: dict[int, _Descriptor] = {}
         self._locks: dict[int, int] = {}
-        self._turn = Condition()
+        self._condition = Condition()
 
     def copy_nodes(self) -> Nodes:
         """Return the files and directories as they are now."""
-        with self._turn:
+        with self._condition:
             return self._nodes.copy()
 
     def _before(self, operation: Operation) -> None:
-        """See each call before it has any effect. An `OSError` from here is the call's."""
+        """A hook that runs before each call. Raising `OSError` here makes the call fail."""
 
     def open(self, path: str, flags: int) -> int:
         """Open a file or a directory."""
-        with self._turn:
+        with self._condition:
             number = self._find(path)
             creating = number is None and flags & os.O_CREAT
             self._before(Operation("create" if creating else "open", path))
@@ -76,7 +76,7 @@ class MemoryDisk(Disk):
 
     def close(self, fd: int) -> None:
         """Close a descriptor and free its lock, even if the call fails."""
-        with self._turn:
+        with self._condition:
             try:
                 self._before(Operation("close", self._open[fd].path))
             finally:
@@ -89,7 +89,7 @@ class MemoryDisk(Disk):
             return file.visible[offset : offset + size]
 
     def write(self, fd: int, data: bytes | memoryview, offset: int) -> int:
-        """Write the data. Of a long write only half goes at once, as a real one may be short."""
+        """Write the data, or only half of a long buffer, to simulate a short write."""
         size = len(data) if len(data) < 256 or isinstance(data, memoryview) else len(data) // 2
         with self._using("write", fd) as (number, file):
             self._nodes[number] = file.changed(Write(offset, bytes(data[:size])))
@@ -102,18 +102,18 @@ class MemoryDisk(Disk):
             return len(data)
 
     def size(self, fd: int) -> int:
-        """Give a file's size."""
+        """Return a file's size."""
         with self._using("size", fd) as (_, file):
             return len(file.visible)
 
     def stamp(self, fd: int) -> object:
-        """Give something that differs once the file has been changed or replaced."""
+        """Return a value that changes whenever the file is modified or replaced."""
         with self._using("stamp", fd) as (number, file):
             return number, file.revision
 
     def status(self, path: str) -> tuple[int, object] | None:
-        """Give a file's size and its `stamp` without opening it, or `None` if the name is free."""
-        with self._turn:
+        """Return a file's size and `stamp` without opening it, or `None` if it does not exist."""
+        with self._condition:
             self._before(Operation("status", path))
             if (number := self._find(path)) is None:
                 return None
@@ -127,8 +127,8 @@ class MemoryDisk(Disk):
             self._nodes[number] = file.changed(Write(size, None))
 
     def sync(self, fd: int) -> None:
-        """Make a file's content durable, but not its name."""
-        with self._turn:
+        """Make a file's content durable, but not its directory entry."""
+        with self._condition:
             number, path, _ = self._open[fd]
             file = self._nodes[number]
             assert isinstance(file, FileNode)
@@ -140,33 +140,33 @@ class MemoryDisk(Disk):
             self._nodes[number] = file.synced()
 
     def sync_directory(self, fd: int) -> None:
-        """Make a directory's names durable, but not their content."""
-        with self._turn:
+        """Make a directory's entries durable, but not the files' content."""
+        with self._condition:
             number, path, _ = self._open[fd]
             self._before(Operation("sync_directory", path))
             self._nodes[number] = self._nodes[number].synced()
 
     def lock(self, fd: int) -> None:
         """Wait for a file's lock."""
-        with self._turn:
+        with self._condition:
             number, path, _ = self._open[fd]
             self._before(Operation("lock", path))
-            self._turn.wait_for(lambda: self._locks.setdefault(number, fd) == fd)
+            self._condition.wait_for(lambda: self._locks.setdefault(number, fd) == fd)
 
     def is_locked(self, fd: int) -> bool:
-        """Tell whether another descriptor has the lock."""
+        """Return whether another descriptor has the lock."""
         with self._using("is_locked", fd) as (number, _):
             return self._locks.get(number, fd) != fd
 
     def unlock(self, fd: int) -> None:
         """Free a descriptor's lock."""
-        with self._turn:
+        with self._condition:
             self._before(Operation("unlock", self._open[fd].path))
             self._release(fd)
 
     def rename(self, source: str, target: str) -> None:
-        """Move a name. Between two directories, each half may survive a power cut alone."""
-        with self._turn:
+        """Rename a file. Across directories, a power cut may keep just the add or the removal."""
+        with self._condition:
             self._before(Operation("rename", target))
             (old_home, old), (new_home, new) = os.path.split(source), os.path.split(target)
             number = self._require(source)
@@ -180,35 +180,35 @@ class MemoryDisk(Disk):
                     self._open[fd] = opened._replace(path=target)
 
     def remove(self, path: str) -> None:
-        """Remove a name."""
-        with self._turn:
+        """Remove a directory entry."""
+        with self._condition:
             self._before(Operation("remove", path))
             self._require(path)
             self._relink(os.path.dirname(path), {os.path.basename(path): None})
 
     def make_directory(self, path: str) -> None:
         """Make one directory."""
-        with self._turn:
+        with self._condition:
             self._before(Operation("make_directory", path))
             if self._find(path) is not None:
                 raise os_error(errno.EEXIST, path)
             self._add(path, Directory({}, {}))
 
     def exists(self, path: str) -> bool:
-        """Tell whether a name is taken."""
-        with self._turn:
+        """Return whether a path exists."""
+        with self._condition:
             self._before(Operation("exists", path))
             return self._find(path) is not None
 
     def names(self, directory: str) -> list[str]:
         """List a directory."""
-        with self._turn:
+        with self._condition:
             self._before(Operation("names", directory))
             return list(self._directory(directory)[1].visible)
 
     @contextmanager
     def _using(self, name: str, fd: int) -> Iterator[tuple[int, FileNode]]:
-        with self._turn:
+        with self._condition:
             number, path, writable = self._open[fd]
             self._before(Operation(name, path))
             file = self._nodes[number]
@@ -222,7 +222,7 @@ class MemoryDisk(Disk):
         number = self._open[fd].number
         if self._locks.get(number) == fd:
             del self._locks[number]
-            self._turn.notify_all()
+            self._condition.notify_all()
 
     def _find(self, path: str) -> int | None:
         number = ROOT

@@ -16,25 +16,25 @@ ROOT = 0
 
 
 class Write(NamedTuple):
-    """Bytes that go to an offset. With no `data`, the file is cut there."""
+    """A write of `data` at an offset or, if `data` is `None`, a truncation there."""
 
     offset: int
     data: bytes | None
 
     def applied(self, content: bytes) -> bytes:
-        """Give a file's content after this change."""
+        """Return a file's content after this change."""
         head = content[: self.offset].ljust(self.offset, b"\0")
         if self.data is None:
             return head
         return head + self.data + content[self.offset + len(self.data) :]
 
     def blank(self) -> "Write":
-        """Give what is left if the file's new size reaches the disk, and the data does not."""
+        """Return this write as zeros, as when the new size reaches the disk but not the data."""
         return self if self.data is None else Write(self.offset, bytes(len(self.data)))
 
 
 class FileNode(NamedTuple):
-    """A file. `revision` counts its changes, in place of a time."""
+    """A file. `revision` counts its changes, and stands in for a modification time."""
 
     visible: bytes = b""
     durable: bytes = b""
@@ -42,24 +42,24 @@ class FileNode(NamedTuple):
     revision: int = 0
 
     def changed(self, write: Write) -> "FileNode":
-        """Give the file after a change that is not synced."""
+        """Return the file after a change that is not synced."""
         pending = (*self.pending, write)
         if self.pending and write.data:
-            # File systems grow a file in order, so writes that adjoin tear as one.
+            # File systems grow a file in order, so adjacent writes tear as one.
             offset, data = self.pending[-1]
             if data and offset + len(data) == write.offset:
                 pending = (*self.pending[:-1], Write(offset, data + write.data))
         return FileNode(write.applied(self.visible), self.durable, pending, self.revision + 1)
 
     def synced(self) -> "FileNode":
-        """Give the file after a sync."""
+        """Return the file after a sync."""
         durable = self.durable
         for write in self.pending:
             durable = write.applied(durable)
         return self._replace(durable=durable, pending=())
 
     def sync_failed(self) -> "FileNode":
-        """Give the file after a failed sync. As on Linux, no later sync saves its data."""
+        """Return the file after a failed sync. As on Linux, no later sync saves its data."""
         return self._replace(pending=tuple(write.blank() for write in self.pending))
 
     def survivors(self, random: Random, limit: int) -> list[bytes]:
@@ -77,7 +77,7 @@ class FileNode(NamedTuple):
 
 Entries: TypeAlias = Mapping[str, int]
 Relink: TypeAlias = Mapping[str, int | None]
-"""Names that change together, each with its new node, or `None` if it goes."""
+"""An atomic change to a directory. It maps each name to its new node, or to `None` if removed."""
 
 
 def _relinked(entries: Entries, change: Relink) -> Entries:
@@ -92,11 +92,11 @@ class Directory(NamedTuple):
     pending: tuple[Relink, ...] = ()
 
     def changed(self, change: Relink) -> "Directory":
-        """Give the directory after a change that is not synced."""
+        """Return the directory after a change that is not synced."""
         return Directory(_relinked(self.visible, change), self.durable, (*self.pending, change))
 
     def synced(self) -> "Directory":
-        """Give the directory after a sync."""
+        """Return the directory after a sync."""
         return Directory(self.visible, self.visible)
 
     def survivors(self, random: Random, limit: int) -> list[Entries]:
@@ -115,7 +115,7 @@ Nodes: TypeAlias = dict[int, FileNode | Directory]
 
 
 def is_transient(name: str) -> bool:
-    """Tell a store's locks and temporary files. Their fate is drawn, rather than enumerated."""
+    """Return whether a name is a lock or temporary file, whose outcomes are only sampled."""
     return name == "run" or name.endswith(".scratch")
 
 
@@ -141,7 +141,7 @@ def after_power_cut(nodes: Nodes, random: Random, limit: int) -> list[Nodes]:
 
 
 def walk(nodes: Nodes, number: int = ROOT, path: str = "") -> Iterator[tuple[str, FileNode]]:
-    """Go through the visible files, with their paths."""
+    """Yield each visible file with its path."""
     node = nodes[number]
     if isinstance(node, FileNode):
         yield path, node
@@ -158,7 +158,7 @@ def _explore(
     random: Random,
     limit: int,
 ) -> list[T]:
-    """Let each change in turn be lost or have one of its outcomes, and keep what differs."""
+    """Return the distinct states after each pending change is lost or has one of its outcomes."""
     states = [durable]
     for change in pending:
         states += [outcome for state in states for outcome in outcomes(state, change)]

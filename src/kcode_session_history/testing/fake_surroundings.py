@@ -1,4 +1,4 @@
-"""What stands in for a store when decisions are made without one."""
+"""A stand-in for the store, for making decisions without one."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class FakeSurroundings:
         return self.name
 
     def claimant_status(self, claimant: str) -> Holder:
-        """Tell whether a claimant is this worker, another that lives, or dead."""
+        """Return whether a claimant is this worker, another that lives, or dead."""
         if claimant not in self.alive:
             return Holder.DEAD
         return Holder.US if claimant == self.name else Holder.ANOTHER
@@ -37,7 +37,7 @@ class FakeSurroundings:
         """Report no activity, so that a claim times out from the moment that it was made."""
 
     def is_sealed(self, session_id: str) -> bool:
-        """Tell whether the log is sealed."""
+        """Return whether the log is sealed."""
         return self.sealed
 
     def log_length(self, session_id: str) -> int:

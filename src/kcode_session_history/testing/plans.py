@@ -19,7 +19,7 @@ class SessionPlan:
     messages: Sequence[str] = ()
 
     def create_in(self, history: SessionHistory) -> str:
-        """Make the session, and give its ID. Past `ingress_pending`, it needs the writer lane."""
+        """Create the session and return its ID. Phases past `ingress_pending` need a free lane."""
         phase = Phase(self.phase)
         with history.create_session(
             effective_context_tokens=DEFAULT_CONTEXT_TOKENS, kind=self.kind

@@ -1,4 +1,4 @@
-"""Given, when, then on the Chatend aggregate, with no store."""
+"""Given/when/then tests of the Chatend aggregate, with no store."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class _StorelessLog:
-    """Stands in for an `StoredLog` and its backend: it decides and evolves, and saves nothing."""
+    """Stands in for a `StoredLog` and its backend: it decides and evolves, and saves nothing."""
 
     sealed = False
 
@@ -108,13 +108,13 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Given:
-    """A session's past. Each `when` starts from it afresh."""
+    """A session's past events. Each `when` replays them from the start."""
 
     past: Sequence[Event | EventKind | CustomEvent]
     metadata: SessionMetadata
 
     def when(self, call: Callable[[Session], object]) -> Outcome:
-        """Make a call. It may use every method of `Session` but those for objects and the seal."""
+        """Run `call` on the session. It may use any method except those for objects and sealing."""
         session, result, error = self._session(self.past), None, None
         try:
             result = call(session)

@@ -26,16 +26,16 @@ class CrashPoint:
     """A moment at which a process may die."""
 
     before: Operation | None
-    """The call that it was about to make, or `None` at the very end."""
+    """The call that the process was about to make, or `None` at the very end."""
     disk: "SimulatedDisk"
-    """The disk as its death leaves it. For a power cut as well, go on to `after_power_cuts()`."""
+    """The disk after the process dies. To add a power cut, call its `after_power_cuts()`."""
 
 
 class SimulatedDisk(MemoryDisk):
     """A disk in memory, on which the real file store runs.
 
-    The `after_` methods give a new disk, as the next process finds it, and leave this one as it is.
-    `seed` decides where writes tear, and which outcomes a sample has.
+    The `after_` methods return a new disk, as the next process finds it, and leave this one
+    unchanged. `seed` decides where writes tear, and which outcomes are sampled.
     """
 
     def __init__(self, seed: int = 0, nodes: Nodes | None = None) -> None:
@@ -51,31 +51,33 @@ class SimulatedDisk(MemoryDisk):
 
     def after_kill(self) -> "SimulatedDisk":
         """Kill every process: locks are freed, and what was not synced is visible but at risk."""
-        with self._turn:
-            return self._holding(self.copy_nodes())
+        with self._condition:
+            return self._with_nodes(self.copy_nodes())
 
     def after_power_cut(self) -> "SimulatedDisk":
-        """Cut the power, with one of the outcomes that can follow."""
+        """Return one of the disks that a power cut may leave."""
         return self.after_power_cuts(limit=1)[0]
 
     def after_power_cuts(self, limit: int = 256) -> list["SimulatedDisk"]:
-        """Cut the power, with every outcome, or a sample of `limit` if there are more.
+        """Return every disk that a power cut may leave, or a sample of `limit` if there are more.
 
-        Each change to a directory that was not synced is kept or lost. Each such write is kept,
-        lost, torn, or left as zeros.
+        Each unsynced change to a directory is kept or lost. Each unsynced write is kept, lost,
+        torn, or left as zeros.
         """
         require_count(limit, "limit", 1)
-        with self._turn:
-            return list(map(self._holding, after_power_cut(self._nodes, Random(self._seed), limit)))
+        with self._condition:
+            return list(
+                map(self._with_nodes, after_power_cut(self._nodes, Random(self._seed), limit))
+            )
 
     def restore(self, other: "SimulatedDisk") -> None:
-        """Take on a copy's files. To the histories open here, another process has changed them."""
-        with self._turn:
+        """Load a copy's files. Open histories see this as a change by another process."""
+        with self._condition:
             self._nodes |= other.copy_nodes()
 
     @contextmanager
     def watching(self, watcher: Callable[[Operation], None]) -> Iterator[None]:
-        """Show each call of a block to a function first. An `OSError` from it fails that call."""
+        """Pass each call in a block to `watcher` first. If it raises `OSError`, the call fails."""
         self._watchers.append(watcher)
         try:
             yield
@@ -84,7 +86,7 @@ class SimulatedDisk(MemoryDisk):
 
     @contextmanager
     def crash_points(self) -> Iterator[list[CrashPoint]]:
-        """Collect a block's moments: one before each call that changes the disk, and its end."""
+        """Collect a block's crash points: before each call that changes the disk, and its end."""
         points: list[CrashPoint] = []
 
         def collect(operation: Operation) -> None:
@@ -99,10 +101,10 @@ class SimulatedDisk(MemoryDisk):
     def failing(
         self, code: int = errno.EIO, *, only: str | None = None, at: int | None = None
     ) -> Iterator[list[Operation]]:
-        """Fail the calls of a block with an `errno`, and collect those that failed.
+        """Make the calls in a block fail with an `errno`, and collect those that failed.
 
-        `only` is an operation's name, such as `"sync"`. `ENOSPC` spares the calls that need no
-        space. Of the rest, all fail, or with `at` just that one, counted from 0.
+        `only` is an operation's name, such as `"sync"`. `ENOSPC` skips the calls that need no
+        space. All remaining calls fail, unless `at` picks one of them, counted from 0.
         """
         failed: list[Operation] = []
         seen = count()
@@ -117,18 +119,18 @@ class SimulatedDisk(MemoryDisk):
             yield failed
 
     def files(self) -> dict[str, bytes]:
-        """Give each visible file's content, by its path."""
-        with self._turn:
+        """Return each visible file's content, by its path."""
+        with self._condition:
             return {path: file.visible for path, file in walk(self._nodes)}
 
     def open_paths(self) -> list[str]:
-        """List the files and directories that are open, to show a leak."""
-        with self._turn:
+        """List the open files and directories, to detect leaks."""
+        with self._condition:
             return [opened.path for opened in self._open.values()]
 
     def _before(self, operation: Operation) -> None:
         for watcher in self._watchers:
             watcher(operation)
 
-    def _holding(self, nodes: Nodes) -> "SimulatedDisk":
+    def _with_nodes(self, nodes: Nodes) -> "SimulatedDisk":
         return type(self)(self._seed, nodes)

@@ -118,7 +118,7 @@ def tool_slot_inputs() -> SearchStrategy[c.ToolSlotInput]:
 
 
 def object_locations() -> SearchStrategy[c.ObjectLocation]:
-    """Staged objects' places, each with its `ObjectMetadata`."""
+    """Locations of staged objects, each with its `ObjectMetadata`."""
 
     def about(pending_id: c.PendingId) -> SearchStrategy[c.ObjectMetadata]:
         ids = st.just(pending_id), st.just(pending_id.number)
@@ -148,7 +148,7 @@ def provider_cost_summaries() -> SearchStrategy[c.ProviderCostSummary]:
 
 
 def standalone_kinds() -> SearchStrategy[c.EventKind]:
-    """The kinds of event that any open log takes, whatever came before."""
+    """The kinds of event that any open log accepts, whatever came before."""
     return st.one_of(
         st.builds(c.Note, label=_TEXT, value=_JSON),
         st.builds(c.SourceTerminated, reason=_TEXT),
@@ -185,7 +185,7 @@ _CONSTANT_OWNER = box_owners(tools=False)
 
 
 def _next_kind(draw: DrawFn, log: ModelLog) -> c.EventKind:
-    # Plain functions: making a strategy for each choice would take longer than all the rest.
+    # Use plain functions: building a strategy for each choice would dominate the run time.
     at, active = log.next_id, log.active()
 
     def pick(items: Sequence[T]) -> T:
@@ -303,7 +303,7 @@ def ingress_failures() -> SearchStrategy[IngressFailure]:
 
 
 def session_records(phase: Phase | str | None = None) -> SearchStrategy[SessionRecord]:
-    """Records as a store gives them, in one phase or in any."""
+    """Records as a store returns them, in one phase or in any."""
 
     def record(plan: SessionPlan) -> SessionRecord:
         with SessionHistory.in_memory(clock=FakeClock(), ids=RepeatableIds()) as history:
@@ -341,7 +341,7 @@ def stop_requests() -> SearchStrategy[StopRequest]:
 
 
 def completion_receipts() -> SearchStrategy[CompletionReceipt]:
-    """Receipts as an outside archive would give them."""
+    """Receipts as an external archive would return them."""
     mappings = st.dictionaries(pending_ids().map(str), _UUID, max_size=2)
     return _records(
         CompletionReceipt,

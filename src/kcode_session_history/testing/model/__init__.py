@@ -1,4 +1,4 @@
-"""What a store should do, written plainly and apart from the code that does it.
+"""A simple reference model of a store, written independently of the real implementation.
 
-It shares the library's value types and errors, and none of its machines or decisions.
+It shares the library's value types and errors, but none of its machines or decisions.
 """

@@ -1,4 +1,4 @@
-"""The model of one session's log. A write is a method that gives the events that it must add."""
+"""The model of one session's log. Each write method returns the events that it should add."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from kcode_session_history.testing.model.refusals import need
 
 ANY_REFUSAL = (ConflictError, InvalidInputError, NotFoundError)
 RECOVERED = {"ok": False, "recovered": True}
-"""A repaired call's outcome, but for its `result`, whose wording is free."""
+"""A repaired call's outcome, without its `result`, whose wording is not checked."""
 
 
 @dataclass
@@ -27,7 +27,7 @@ class ModelBox:
     active: bool = True
 
     def holds(self, content: c.BoxContent) -> bool:
-        """Tell whether content is the same as this box's, key order aside."""
+        """Return whether `content` equals this box's content, ignoring key order."""
         ours, theirs = (
             json.dumps([it.text, it.objects, it.metadata], sort_keys=True)
             for it in (self.content, content)
@@ -35,7 +35,7 @@ class ModelBox:
         return ours == theirs
 
     def text(self) -> str:
-        """Give the box as the model input shows it."""
+        """Return the box as the model input shows it."""
         box_id = self.occurrences[0]
         time = [self.created_at] if self.owner.kind in ("user", "kennedy") else []
         header = [f"box {box_id}", self.name, *time, self.shown.kind, *["stale"] * self.stale]
@@ -72,11 +72,11 @@ class ModelLog:
         return [box_id for box_id, box in boxes.items() if box.active]
 
     def slots(self, tool: str) -> dict[int, ModelBox]:
-        """Give a tool's boxes, oldest first."""
+        """Return a tool's boxes, oldest first."""
         return {key: box for key, box in self.boxes.items() if box.owner.tool_instance == tool}
 
     def append(self, kind: c.EventKind, recorded_at: str) -> None:
-        """Take in an event."""
+        """Append an event and apply it."""
         event_id = self.next_id
         self.events.append(c.Event(event_id, recorded_at, kind))
         if isinstance(kind, c.BoxCreated):
@@ -106,7 +106,7 @@ class ModelLog:
         return 0
 
     def items(self) -> list[str]:
-        """Give the model input, but for its footer."""
+        """Return the items of the model input, without the footer."""
         places = sorted((at, key) for key, box in self.boxes.items() for at in box.occurrences)
         order: list[int | None] = []
         for at, box_id in places:
@@ -122,7 +122,7 @@ class ModelLog:
         return ["[box updated]" if item is None else self.boxes[item].text() for item in order]
 
     def record(self, kind: c.EventKind) -> list[c.EventKind]:
-        """Decide on one event."""
+        """Return the events for recording one event, if it is allowed."""
         match kind:
             case c.BoxCreated():
                 pass
@@ -139,32 +139,32 @@ class ModelLog:
         return [kind]
 
     def create_box(self, name: str, owner: c.BoxOwner, content: c.BoxContent) -> list[c.EventKind]:
-        """Decide on a new box."""
+        """Return the events that create a box."""
         return [c.BoxCreated(box_id=self.next_id, name=name, owner=owner, content=content)]
 
     def update_box(self, box_id: int, content: c.BoxContent) -> list[c.EventKind]:
-        """Decide on new content."""
+        """Return the events that replace a box's content: none if it is unchanged."""
         same = self._changeable(box_id).holds(content)
         return [] if same else [c.CanonicalUpdated(box_id=box_id, content=content)]
 
     def rename_box(self, box_id: int, name: str) -> list[c.EventKind]:
-        """Decide on a new name."""
+        """Return the events that rename a box."""
         return self.record(c.BoxRenamed(box_id=box_id, name=name))
 
     def summarize_box(self, box_id: int, text: str) -> list[c.EventKind]:
-        """Decide on a summary."""
+        """Return the events that summarize a box."""
         return self.record(c.BoxSummarized(box_id=box_id, text=text))
 
     def rehydrate_box(self, box_id: int) -> list[c.EventKind]:
-        """Decide on showing a box again."""
+        """Return the events that show a box in full again."""
         return self.record(c.BoxRehydrated(box_id=box_id))
 
     def retire_box(self, box_id: int) -> list[c.EventKind]:
-        """Decide on retiring a box."""
+        """Return the events that retire a box."""
         return self.record(c.BoxRetired(box_id=box_id))
 
     def dehydrate_boxes(self, box_ids: Sequence[int]) -> list[c.EventKind]:
-        """Decide on hiding boxes."""
+        """Return the events that hide boxes."""
         need(len(set(box_ids)) == len(box_ids), "a box is listed twice", *ANY_REFUSAL)
         need(set(box_ids) <= set(self.active()), "a box is not active", *ANY_REFUSAL)
         return [c.BoxDehydrated(box_id=box_id) for box_id in box_ids]
@@ -172,7 +172,7 @@ class ModelLog:
     def apply_box_representations(
         self, desired: Mapping[int, c.BoxRepresentation]
     ) -> list[c.EventKind]:
-        """Decide on how active boxes are shown."""
+        """Return the events that give active boxes the desired representations."""
         events = []
         for box_id, wish in sorted(desired.items()):
             if wish == self.boxes[box_id].shown:
@@ -188,7 +188,7 @@ class ModelLog:
     def apply_tool_slots(
         self, tool: str, slots: Sequence[c.ToolSlotInput], layout_slots: Iterable[str] | None
     ) -> list[c.EventKind]:
-        """Decide on a tool's whole list of slots."""
+        """Return the events that set a tool's whole list of slots."""
         known = {box.owner.slot: box_id for box_id, box in self.slots(tool).items()}
         names = [slot.slot for slot in slots]
         need(names[: len(known)] == list(known), "a slot is dropped or moved", *ANY_REFUSAL)
@@ -217,7 +217,7 @@ class ModelLog:
         return events
 
     def repair_unfinished_tools(self) -> list[c.EventKind]:
-        """Decide on closing every open call."""
+        """Return the events that close every open call."""
         named = [call for call in self.calls if call.invocation_id is not None]
         named.sort(key=lambda call: str(call.invocation_id), reverse=True)
         generic = c.ToolInvoked(tool_instance="call_ktool", tool_name="call_ktool")
@@ -232,11 +232,11 @@ class ModelLog:
         ]
 
     def allocate_pending_node(self) -> list[c.EventKind]:
-        """Decide on a temporary ID."""
+        """Return the events that allocate a temporary ID."""
         return [self.allocation(c.PendingKind.NODE)]
 
     def allocation(self, resource: c.PendingKind) -> c.PendingAllocated:
-        """Give the event that would allocate the next temporary ID."""
+        """Return the event that would allocate the next temporary ID."""
         pending_id = c.PendingId(f"pending:{self.next_id}")
         return c.PendingAllocated(pending_id=pending_id, resource=resource)
 

@@ -9,7 +9,7 @@ from kcode_session_history.testing.model.model_log import ModelLog
 from kcode_session_history.testing.model.refusals import need
 
 DEAD = -1
-"""Stands for a holder that died. A live one is a worker's number."""
+"""The holder of a claim whose worker died. A live holder is a worker's number."""
 ATTEMPTS = 5
 DELAY = timedelta(seconds=15)
 ENDED = {"error": {"code": "session_ended"}}
@@ -18,7 +18,7 @@ EXHAUSTED = {"error": {"code": "attempts_exhausted"}}
 
 @dataclass
 class ModelCommand:
-    """A command. Its `id` is the store's choice."""
+    """A command. The store chooses its `id`."""
 
     idempotency_id: str
     sequence: int
@@ -33,13 +33,13 @@ class ModelCommand:
     due_at: datetime | None = None
 
     def end(self, outcome: Any) -> None:
-        """Give the command its outcome."""
+        """Complete the command with an outcome."""
         self.status, self.holder, self.due_at, self.outcome = "complete", None, None, outcome
 
 
 @dataclass
 class ModelStop:
-    """A stop request. Its `id` is the store's choice."""
+    """A stop request. The store chooses its `id`."""
 
     idempotency_id: str
     scope: str
@@ -116,12 +116,12 @@ class ModelSession:
         return [it for it in idle if self.phase != "active" or it.attempts >= ATTEMPTS]
 
     def settle(self) -> None:
-        """Give those commands their outcome."""
+        """Complete the commands that can never run again."""
         for command in self.hopeless():
             command.end(EXHAUSTED if command.attempts >= ATTEMPTS else ENDED)
 
     def enqueue_command(self, idempotency_id: str, kind: str, payload: Any) -> ModelCommand:
-        """Queue a command, or find the one that this ID made."""
+        """Queue a command, or return the one created with this idempotency ID."""
         need(self.live, "the session is complete")
         for command in self.commands:
             if command.idempotency_id == idempotency_id:
@@ -132,7 +132,7 @@ class ModelSession:
         return self.commands[-1]
 
     def claim_command(self, command: ModelCommand, worker: int, now: datetime) -> None:
-        """Take the head of the queue."""
+        """Claim the command at the head of the queue."""
         self._need_records()
         hopeless = self.hopeless()
         if command.status == "complete" or command in hopeless:
@@ -148,7 +148,7 @@ class ModelSession:
         command.attempts += 1
 
     def release_command(self, command: ModelCommand, worker: int) -> None:
-        """Give a claim back."""
+        """Release the claim on a command."""
         self._give_back(command, worker)
         command.attempts -= 1
         self.settle()
@@ -160,14 +160,14 @@ class ModelSession:
         self.settle()
 
     def complete_command(self, command: ModelCommand, worker: int, outcome: Any) -> None:
-        """Record the first outcome."""
+        """Complete a command. A repeated call keeps the first outcome."""
         self._need_records()
         if command.status != "complete" or self.lost.get(worker) == command.id:
             need(command.holder == worker, "this worker has not claimed it")
             command.end(outcome)
 
     def request_stop(self, idempotency_id: str, scope: str | None) -> ModelStop:
-        """Ask for a stop, or find the one that this ID made."""
+        """Request a stop, or return the one created with this idempotency ID."""
         need(self.live, "the session is complete")
         for stop in self.stops:
             if stop.idempotency_id == idempotency_id:
@@ -179,7 +179,7 @@ class ModelSession:
         return stop
 
     def complete_stop(self, stop: ModelStop, outcome: Any) -> None:
-        """Record the first outcome."""
+        """Complete a stop. A repeated call keeps the first outcome."""
         self._need_records()
         if stop.status == "pending":
             stop.status, stop.outcome = "complete", outcome

@@ -49,7 +49,7 @@ class Model:
         return [session for session in self.sessions if session.live]
 
     def now_text(self) -> str:
-        """Give the time as events have it."""
+        """Return the current time, formatted as in events."""
         return f"{self._clock():%Y-%m-%dT%H:%M:%SZ}"
 
     def begin(self, transition: str, session_id: str, session_type: str) -> ModelSession:
@@ -63,12 +63,12 @@ class Model:
         return [it for it in self.sessions if it.holder not in (None, DEAD)]
 
     def due(self, session: ModelSession) -> bool:
-        """Tell whether a session is waiting for nothing but the lane."""
+        """Return whether a session is waiting for nothing but the lane."""
         now, is_pending = self._clock(), session.phase == "ingress_pending"
         return is_pending and (session.due_at or now) <= now and session.turn_holder is None
 
     def next_ingress(self, worker: int) -> ModelSession | None:
-        """Return a worker's next work."""
+        """Return the session that a worker should ingest next."""
         by_age = sorted(self.sessions, key=lambda session: (session.updated_at, session.id))
         ours = [it for it in by_age if it.holder == worker]
         free = [it for it in by_age if it.holder == DEAD] + [*filter(self.due, by_age)]
@@ -123,12 +123,12 @@ class Model:
             session.due_at = self._clock() + DELAY
 
     def release_ingress(self, session: ModelSession, worker: int, why: str = "release") -> None:
-        """Give the lane back."""
+        """Release the ingress claim."""
         need(session.holder == worker, "this worker has not claimed it")
         self._take(why, session)
 
     def retry_ingress(self, session: ModelSession, worker: int) -> None:
-        """Grant a fresh budget."""
+        """Queue a failed ingress again, with a fresh budget of attempts."""
         self._take("retry_ingress", session)
         session.failures = session.deaths = 0
 
@@ -161,7 +161,7 @@ class Model:
         self.complete(session, worker)
 
     def close(self, worker: int) -> None:
-        """Give back all of a worker's claims."""
+        """Release all of a worker's claims."""
         for session in self.live():
             if session.holder == worker:
                 self.release_ingress(session, worker, "claimer closed")
@@ -171,7 +171,7 @@ class Model:
             session.lost.pop(worker, None)
 
     def die(self, worker: int) -> None:
-        """Leave all of a worker's claims behind."""
+        """Kill a worker, leaving its claims abandoned."""
         for session in self.live():
             if session.holder == worker:
                 session.holder = DEAD
@@ -181,7 +181,7 @@ class Model:
             session.lost.pop(worker, None)
 
     def time_out(self) -> None:
-        """Let every claim time out. Its holder lives on, and has lost it."""
+        """Time out every claim. Each holder stays alive, but has lost its claim."""
         for session in self.live():
             if session.holder is not None and session.holder != DEAD:
                 session.lost[session.holder], session.holder = None, DEAD

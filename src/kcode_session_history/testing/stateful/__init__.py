@@ -30,9 +30,10 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
 
     @contextmanager
     def service(self, worker: int = 0) -> Iterator[SessionHistory]:
-        """Lend a worker's history to your own code. Afterwards the model takes in what it did.
+        """Lend a worker's history to your own code, then update the model with what it did.
 
-        It still fails if a session is lost, an event is rewritten, or the lane is claimed twice.
+        The test still fails if a session is lost, an event is rewritten, or a lane is claimed
+        twice.
         """
         if any(worker in session.lost for session in self.model.live()):
             self.restart(worker)  # The model could not tell which lost claims your code clears.
@@ -43,7 +44,7 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
         finally:
             kept = {name for name, _ in claims.items() & self._claims().items()}
             self._handles.clear()
-            self._take_in(worker, kept)
+            self._update_model(worker, kept)
 
     def _claims(self) -> dict[str, Claim]:
         """Return the claim of each session and command that has one."""
@@ -53,7 +54,7 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
             it.id: claim for it in self.reader.command_heads() if (claim := Claim.on(it))
         }
 
-    def _take_in(self, worker: int, kept_claims: set[str]) -> None:
+    def _update_model(self, worker: int, kept_claims: set[str]) -> None:
         known = {session.id for session in self.model.sessions}
         records = [row.record for row in self.reader.summaries() if row.record]
         for session_id, record in sorted((it.state["sessionId"], it) for it in records):
@@ -63,11 +64,11 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
         for session in self.model.live():
             holders = {it.id: it.holder for it in session.commands} | {session.id: session.holder}
             kept = {name: holder for name, holder in holders.items() if name in kept_claims}
-            self._take_in_session(session, kept, worker)
+            self._update_session(session, kept, worker)
         claimed = [session.id for session in self.model.busy()]
         assert len(claimed) <= self.ingress_lanes, f"a writer lane is claimed for each of {claimed}"
 
-    def _take_in_session(
+    def _update_session(
         self, session: ModelSession, holders: dict[str, int | None], worker: int
     ) -> None:
         view, log = self.reader.read(session.id), session.log
@@ -84,7 +85,7 @@ class SessionHistoryMachine(LifecycleRules, QueueRules, LogRules):
         ]
         stops = self.reader.stops(session.id)
         session.stops = [ModelStop(**fields_of(stop, STOP_FIELDS)) for stop in stops]
-        if view.state is None:  # it went to an archive of the service's own
+        if view.state is None:  # the service archived it externally
             session.archived_elsewhere = log.sealed = True
             return
         check_events("the earlier events", view.events[: len(log.events)], log.events)

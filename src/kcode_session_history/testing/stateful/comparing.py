@@ -37,7 +37,7 @@ _LIBRARY_KEYS = {
 
 
 def fields_of(subject: object, names: Iterable[str]) -> dict[str, Any]:
-    """Return some attributes by name. Of an outcome that the library made, only the code counts."""
+    """Return some attributes by name. An error outcome is reduced to its code."""
     fields = {name: getattr(subject, name) for name in names}
     match fields:
         case {"outcome": {"error": {"code": code}}}:
@@ -46,7 +46,7 @@ def fields_of(subject: object, names: Iterable[str]) -> dict[str, Any]:
 
 
 def described_by(record: SessionRecord) -> dict[str, Any]:
-    """Give what a record says, under the names that `ModelSession` has for it."""
+    """Return a record's fields under the names that `ModelSession` uses."""
     known = {"phase": record.phase.value, "updated_at": datetime.fromisoformat(record.updated_at)}
     if record.phase == "complete":
         return known | {"archive_id": record.id, "id": record.state["sessionId"]}
@@ -125,14 +125,16 @@ def check_state(state: Chatend, log: ModelLog) -> None:
 
 
 def check_events(subject: str, actual: Iterable[Event], expected: Iterable[Event]) -> None:
-    """Compare events, but for the wording of repairs."""
-    require_same(subject, list(map(_unworded, actual)), list(map(_unworded, expected)))
+    """Compare events, ignoring the wording of repairs."""
+    require_same(
+        subject, list(map(_without_repair_text, actual)), list(map(_without_repair_text, expected))
+    )
 
 
 def check_each(
     subject: str, names: Iterable[str], actual: Iterable[object], expected: Iterable[object]
 ) -> None:
-    """Compare some attributes of each of a list."""
+    """Compare the named attributes of two lists, item by item."""
     got, wanted = ([fields_of(item, names) for item in items] for items in (actual, expected))
     require_same(subject, got, wanted)
 
@@ -141,7 +143,7 @@ def _by_id(items: Iterable[Any]) -> list[Any]:
     return sorted(items, key=lambda item: item.id)
 
 
-def _unworded(event: Event) -> Any:
+def _without_repair_text(event: Event) -> Any:
     plain = to_jsonable_python(event)
     outcome = plain["kind"].get("outcome")
     if isinstance(outcome, Mapping) and RECOVERED.items() <= outcome.items():

@@ -25,7 +25,7 @@ CONTEXT_TOKENS = 100_000
 _KEYS = st.sampled_from("abcdefgh")
 _TYPES = st.sampled_from(["conversation", "free-time", "wakeup", "telegram"])
 _VERSIONS = st.sampled_from(["unchecked", "current", "current", "stale", "guarded"])
-_FORGIVING = ("request_ingress", "retry_ingress", "finish", "complete")
+_CLEARS_LOST_CLAIM = ("request_ingress", "retry_ingress", "finish", "complete")
 _ENDINGS = ["release", "restart", "refused", "input_too_large"]
 _BEFORE = [None, None, "alone", "five failures", *_ENDINGS]
 _TIMES = st.sampled_from([1, 2, ATTEMPTS - 1, ATTEMPTS, ATTEMPTS])
@@ -47,7 +47,7 @@ def _conversation_length(session: ModelSession) -> int:
 
 
 def _has_room(machine: TwoWorkers) -> bool:
-    # With many sessions, no one of them would get far.
+    # With many sessions, none of them would get far.
     return len(machine.model.live()) < 4
 
 
@@ -56,7 +56,7 @@ class LifecycleRules(TwoWorkers):
 
     @initialize(session_type=_TYPES, before=st.sampled_from(_BEFORE))
     def first_session(self, session_type: str, before: str | None = None) -> None:
-        """Give the other rules a session to work on, in a store where another may have gone before.
+        """Start a session for the other rules to use, optionally after running an earlier one.
 
         Hypothesis leaves many rules out of each example, but never this one.
         """
@@ -85,7 +85,7 @@ class LifecycleRules(TwoWorkers):
         answer = self._worker(worker).start(
             idempotency_id=key, session_type=session_type, effective_context_tokens=CONTEXT_TOKENS
         )
-        self._once("start", key, session_type, answer)
+        self._check_idempotent("start", key, session_type, answer)
 
     @precondition(_has_room)
     @rule(worker=WORKERS, key=_KEYS, text=strategies.summaries())
@@ -97,7 +97,7 @@ class LifecycleRules(TwoWorkers):
             source_session_type="audio",
             effective_context_tokens=CONTEXT_TOKENS,
         )
-        session = self._once("enqueue_ingress", key, "audio", answer)
+        session = self._check_idempotent("enqueue_ingress", key, "audio", answer)
         if answer.created:
             for event in self.reader.read(session.id).events:
                 session.log.append(event.kind, event.recorded_at)
@@ -111,7 +111,7 @@ class LifecycleRules(TwoWorkers):
         dropped=st.none() | st.integers(0, 2),
     )
     def fork(self, worker: int, session: int, dropped: int | None) -> None:
-        """Copy a session, but for its last few events, or with `None` but for its ingress."""
+        """Fork a session without its last `dropped` events or, with `None`, without its ingress."""
         source = self._session(session)
         if source.archived_elsewhere or (dropped is None and source.phase not in _SURE_OF_INGRESS):
             return
@@ -130,7 +130,7 @@ class LifecycleRules(TwoWorkers):
     @rule(session=sessions(bool), holder=MOSTLY, version=_VERSIONS, note=strategies.json_values())
     def checkpoint(self, session: int, holder: bool, version: str, note: Any) -> None:
         """Save the caller's state."""
-        worker = self._by(session, holder)
+        worker = self._pick_worker(session, holder)
         self._trigger("checkpoint", worker, session, version, state={"note": note})
 
     @rule(worker=WORKERS, session=_ACTIVE, version=_VERSIONS)
@@ -171,18 +171,20 @@ class LifecycleRules(TwoWorkers):
     ) -> None:
         """Report a failed attempt."""
         failure = {"stage": "commit", "message": message, "code": code, "retryable": retryable}
-        self._trigger("fail_ingress", self._by(session, holder), session, version, **failure)
+        self._trigger(
+            "fail_ingress", self._pick_worker(session, holder), session, version, **failure
+        )
 
     @rule(session=_CLAIMED, holder=MOSTLY)
     def release_ingress(self, session: int, holder: bool) -> None:
-        """Give the lane back."""
-        self._trigger("release_ingress", self._by(session, holder), session, None)
+        """Release the ingress claim."""
+        self._trigger("release_ingress", self._pick_worker(session, holder), session, None)
 
     @rule(
         worker=WORKERS, session=sessions(lambda it: it.phase == "ingress_failed"), version=_VERSIONS
     )
     def retry_ingress(self, worker: int, session: int, version: str) -> None:
-        """Retry by hand."""
+        """Retry a failed ingress manually."""
         self._trigger("retry_ingress", worker, session, version)
 
     @rule(
@@ -192,7 +194,7 @@ class LifecycleRules(TwoWorkers):
     )
     def complete(self, session: int, holder: bool, version: str) -> None:
         """Archive a session."""
-        self._trigger("complete", self._by(session, holder), session, version)
+        self._trigger("complete", self._pick_worker(session, holder), session, version)
 
     @precondition(lambda self: len(self.model.live()) > 1)
     @rule(worker=WORKERS, session=_NOT_FAILED)
@@ -204,7 +206,7 @@ class LifecycleRules(TwoWorkers):
 
     @rule(worker=WORKERS, session=_NOT_FAILED)
     def end_and_claim(self, worker: int, session: int) -> None:
-        """Do what it takes to hold the lane for a session, if that can be done."""
+        """Take the steps needed to claim a session's ingress, if that is possible."""
         subject = self._session(session)
         if subject.phase == "active":
             self.request_ingress(worker, session, "current")
@@ -214,7 +216,7 @@ class LifecycleRules(TwoWorkers):
 
     @rule(worker=WORKERS, session=_NOT_FAILED, ending=st.sampled_from(_ENDINGS))
     def attempt(self, worker: int, session: int, ending: str) -> None:
-        """Claim the lane, and leave it in one of the ways that need no repeating."""
+        """Claim the lane, then end the attempt by a release, a restart or a final failure."""
         self.end_and_claim(worker, session)
         if ending == "release":
             self.release_ingress(session, True)
@@ -237,11 +239,11 @@ class LifecycleRules(TwoWorkers):
             self.end_and_claim(worker, session)
             self.kill(worker)
 
-    def _by(self, session: int, holder: bool) -> int:
-        """Give the worker that has a session's claim, or else the other one."""
+    def _pick_worker(self, session: int, holder: bool) -> int:
+        """Return the worker that holds a session's claim or, if `holder` is false, the other."""
         return int((self.model.sessions[session].holder == 1) == holder)
 
-    def _once(
+    def _check_idempotent(
         self, transition: str, key: str, session_type: str, answer: Created[SessionRecord]
     ) -> ModelSession:
         replays = self.model.replays
@@ -257,7 +259,7 @@ class LifecycleRules(TwoWorkers):
         history, session = self._worker(worker), self._session(number)
         versions = {"current": session.version, "stale": session.version - 1}
         check = {} if version is None else {"expected_version": versions.get(version)}
-        # The death that parks a session is recorded before any guard is asked.
+        # The worker death that fails a session is recorded before any guard runs.
         is_guarded = version == "guarded" and session.holder != DEAD
 
         def call() -> object:
@@ -269,7 +271,7 @@ class LifecycleRules(TwoWorkers):
 
         def predict() -> None:
             need(version != "stale", "the version is stale")
-            if name in _FORGIVING:
+            if name in _CLEARS_LOST_CLAIM:
                 session.forgive(worker)
             need(not is_guarded, "a guard refuses")
             getattr(self.model, name)(session, worker, **deepcopy(arguments))

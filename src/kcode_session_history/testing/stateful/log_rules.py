@@ -25,8 +25,8 @@ from kcode_session_history.testing.stateful.two_workers import (
 _OPEN = sessions(lambda session: not session.log.sealed)
 _WITH_BOXES = sessions(lambda session: session.log.active() and not session.log.sealed)
 _BOXES = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 4, None])
-"""Which of a session's boxes, counted round. `None` is one that does not exist."""
-# These are equal in Python, or differ in key order only: the traps of "is it unchanged?".
+"""An index into a session's boxes, which wraps around. `None` picks a box that does not exist."""
+# These are equal in Python, or differ only in key order, so they test the "unchanged" check.
 _ALIKE = [1, 1.0, True, {"a": 1, "b": 2}, {"b": 2, "a": 1}]
 _CONTENTS = st.sampled_from([c.BoxContent("same", metadata=it) for it in _ALIKE])
 _CONTENTS |= strategies.box_contents()
@@ -44,7 +44,7 @@ _SLOTS = st.lists(
 
 
 class LogRules(TwoWorkers):
-    """Each worker keeps a handle of each session, so that handles fall behind."""
+    """Each worker keeps its own handle to each session, so that handles become stale."""
 
     @rule(
         worker=WORKERS,
@@ -64,7 +64,7 @@ class LogRules(TwoWorkers):
         self, worker: int, session: int, box: int | None, contents: list[c.BoxContent]
     ) -> None:
         """Replace a box's content."""
-        self._provide_boxes(worker, session)
+        self._ensure_boxes(worker, session)
         for content in contents:
             self._write(worker, session, "update_box", self._box(session, box), content)
 
@@ -79,14 +79,14 @@ class LogRules(TwoWorkers):
         self, worker: int, session: int, box: int | None, change: str, text: str
     ) -> None:
         """Summarize, rename, rehydrate or retire a box."""
-        self._provide_boxes(worker, session)
+        self._ensure_boxes(worker, session)
         arguments = [text] if change in ("summarize_box", "rename_box") else []
         self._write(worker, session, change, self._box(session, box), *arguments)
 
     @rule(worker=WORKERS, session=_WITH_BOXES, boxes=st.lists(_BOXES, min_size=1, max_size=2))
     def dehydrate_boxes(self, worker: int, session: int, boxes: list[int | None]) -> None:
         """Hide boxes, all or none."""
-        self._provide_boxes(worker, session)
+        self._ensure_boxes(worker, session)
         self._write(worker, session, "dehydrate_boxes", [self._box(session, it) for it in boxes])
 
     @rule(
@@ -97,8 +97,8 @@ class LogRules(TwoWorkers):
     def apply_box_representations(
         self, worker: int, session: int, wishes: list[c.BoxRepresentation]
     ) -> None:
-        """Say how the newest boxes should be shown."""
-        self._provide_boxes(worker, session)
+        """Set the representations of the newest boxes."""
+        self._ensure_boxes(worker, session)
         desired = dict(zip(reversed(self._session(session).log.active()), wishes, strict=False))
         self._write(worker, session, "apply_box_representations", desired)
 
@@ -213,7 +213,7 @@ class LogRules(TwoWorkers):
     @precondition(lambda self: any(len(it.log.events) > 3 for it in self.model.live()))
     @rule(worker=WORKERS, session=sessions(lambda it: len(it.log.events) > 3))
     def seal(self, worker: int, session: int) -> None:
-        """End a log."""
+        """Seal a log."""
         subject = self._session(session)
         handle = self._handle(worker, subject)
 
@@ -225,7 +225,7 @@ class LogRules(TwoWorkers):
         if handle and both(predict, handle.seal):
             subject.log.sealed = True
 
-    def _provide_boxes(self, worker: int, session: int) -> None:
+    def _ensure_boxes(self, worker: int, session: int) -> None:
         for _ in range(2 - len(self._session(session).log.active())):
             content = c.BoxContent("same", metadata=_ALIKE[0])
             self.create_box(worker, session, "Page", c.BoxOwner.CONTROLLER, content)
@@ -236,7 +236,7 @@ class LogRules(TwoWorkers):
         return known[box % len(known)] if known and box is not None else log.next_id
 
     def _handle(self, worker: int, session: ModelSession) -> Session | None:
-        """Give a handle that may write. One that has been passed must first refuse to."""
+        """Return an up-to-date handle, after checking that a stale one refuses to write."""
         history, key = self._worker(worker), (worker, session.id)
         handle, probe = self._handles.get(key), c.Note(label="too late")
         if not session.live:
@@ -246,7 +246,7 @@ class LogRules(TwoWorkers):
         if handle is None:
             handle = self._handles[key] = history.open_session(session.id)
             session.forgive(worker)
-        # An upload has no time, and passes nobody.
+        # An upload has no timestamp, and does not make other handles stale.
         elif any(event.recorded_at for event in session.log.events[handle.state.next_id - 1 :]):
             with must_refuse(RefusedError("another handle has written")):
                 handle.record(probe)

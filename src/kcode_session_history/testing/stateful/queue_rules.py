@@ -33,7 +33,7 @@ def _has_commands(machine: TwoWorkers) -> bool:
 
 
 class QueueRules(TwoWorkers):
-    """Queues, claims and completes, in order and out of it."""
+    """Rules that queue, claim and complete commands and stops, both in and out of order."""
 
     @rule(
         worker=WORKERS,
@@ -56,7 +56,7 @@ class QueueRules(TwoWorkers):
     @precondition(_has_commands)
     @rule(session=_QUEUED, offset=_OFFSETS, holder=MOSTLY)
     def release_command(self, session: int, offset: int, holder: bool) -> None:
-        """Give a command back."""
+        """Release the claim on a command."""
         self._command("release_command", session, offset, lambda held: int((held == 1) == holder))
 
     @precondition(_has_commands)
@@ -75,7 +75,7 @@ class QueueRules(TwoWorkers):
         times=st.sampled_from([1, 2, ATTEMPTS]),
     )
     def keep_failing_a_command(self, worker: int, session: int, killed: bool, times: int) -> None:
-        """Fail a command several times or die on it, and leave it with no wait ahead of it."""
+        """Fail or crash on a command several times, and leave it with no retry delay pending."""
         for _ in range(times):
             self.claim_command(worker, session, 0)
             if killed:
@@ -115,7 +115,7 @@ class QueueRules(TwoWorkers):
     def queue_and_claim(
         self, worker: int, session: int, kinds: list[str], offset: int, killed: bool
     ) -> None:
-        """Queue new commands and claim one, and perhaps die with it in hand."""
+        """Queue new commands and claim one, then optionally kill the worker that holds it."""
         for kind in kinds:
             key = f"command {len(self._session(session).commands)}"
             self.enqueue_command(worker, session, key, kind, "Hello")

@@ -21,14 +21,14 @@ from kcode_session_history.wiring import Settings
 
 T = TypeVar("T")
 
-_TIMEOUT = timedelta(days=1000)  # So long that only `time_out` lets it pass.
+_TIMEOUT = timedelta(days=1000)  # So long that only the `time_out` rule reaches it.
 
 WORKERS = st.sampled_from([0, 1])
 MOSTLY = st.sampled_from([True, True, True, False])
 
 
 def sessions(suits: Callable[[ModelSession], object]) -> st.SearchStrategy[int]:
-    """Choose a session's number: mostly one that suits the rule, and at times any."""
+    """Draw a session's index: usually one that `suits` the rule, and sometimes any."""
 
     @st.composite
     def number(draw: st.DrawFn) -> int:
@@ -105,7 +105,7 @@ class TwoWorkers(RuleBasedStateMachine):
 
     @rule(worker=WORKERS)
     def kill(self, worker: int) -> None:
-        """End a worker with no chance to give its claims back. It starts again when it is used."""
+        """Kill a worker without releasing its claims. It restarts when it is next used."""
         self.model.die(worker)
         self._disconnect(worker)
 
@@ -134,7 +134,7 @@ class TwoWorkers(RuleBasedStateMachine):
 
 
 def both(predict: Callable[[], T], call: Callable[[], Any]) -> tuple[T, Any] | None:
-    """Make a call on the model and on the store. Give both answers, or `None` if both refuse."""
+    """Run a call on the model and the store. Return both results, or `None` if both refuse."""
     try:
         expected = predict()
     except RefusedError as refusal:
