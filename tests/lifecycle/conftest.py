@@ -15,6 +15,12 @@ def history(open_history, clock):
 
 
 @pytest.fixture
+def other(open_history, clock):
+    """A second worker on the store of `history`."""
+    return open_history(clock=clock)
+
+
+@pytest.fixture
 def data(tmp_path):
     return tmp_path / "data"
 

@@ -10,6 +10,7 @@ from uuid import uuid4
 import pytest
 
 from kcode_session_history import ConflictError
+from kcode_session_history.chatend import BoxOwner
 
 SIZE = {"effective_context_tokens": 10_000}
 
@@ -44,6 +45,20 @@ def command(history, id, kind="message", **options):
 
 def stop(history, id, scope=None):
     return history.request_stop(id, idempotency_id=str(uuid4()), scope=scope).value
+
+
+def say(history, id, name="Said"):
+    with history.open_session(id) as session:
+        return session.create_box(name, BoxOwner.USER, "text")
+
+
+def names(history, id):
+    return [box.name for box in history.read(id).state.boxes.values()]
+
+
+def code_of(request):
+    """Why a command or a stop was given up."""
+    return request.outcome["error"]["code"]
 
 
 def die(history):

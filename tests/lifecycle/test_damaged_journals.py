@@ -2,10 +2,26 @@
 
 import pytest
 
-from kcode_session_history import CorruptionError, NotFoundError, Phase, SessionHistory
+from kcode_session_history import (
+    CorruptionError,
+    NotFoundError,
+    Phase,
+    SessionHistory,
+    UnsupportedFormatError,
+)
 from kcode_session_history.infrastructure.files.disk import Disk
-from kcode_session_history.maintenance import salvage
-from tests.lifecycle.support import SIZE, active, claimed, command, die, journal, path_of, stop
+from kcode_session_history.maintenance import salvage, verify
+from tests.lifecycle.support import (
+    SIZE,
+    active,
+    append_record,
+    claimed,
+    command,
+    die,
+    journal,
+    path_of,
+    stop,
+)
 
 ODD_ID = 'a "quoted"\n\\ é\0'
 
@@ -106,3 +122,14 @@ def test_start_up_and_a_prefix_load_only_the_sessions_that_concern_them(
         assert locked() == {abandoned, damaged, untouched}
         assert history.get(abandoned).phase is Phase.INGRESS_PENDING
         assert len(history.summaries()) == 4
+
+
+def test_an_unknown_phase_is_a_later_format_and_not_damage(on_files, data):
+    (first,) = journal(data, id := active(on_files))
+    append_record(data, id, first["kind"], first["value"] | {"phase": "paused", "version": 2})
+    with (
+        SessionHistory.open(data) as history,
+        pytest.raises(UnsupportedFormatError, match="paused"),
+    ):
+        history.get(id)
+    assert [finding.kind for finding in verify(data).findings] == ["unsupported"]

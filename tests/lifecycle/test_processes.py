@@ -4,13 +4,14 @@ import multiprocessing
 import os
 import signal
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from itertools import chain
 
 import pytest
 
 from kcode_session_history import ConflictError, IngressWorker, NotFoundError, SessionHistory
 from kcode_session_history.chatend import BoxOwner
-from tests.lifecycle.support import SIZE, active, command, pending
+from tests.lifecycle.support import SIZE, active, code_of, command, names, pending, say
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["pytest", "kcode_session_history._api"])
@@ -93,6 +94,52 @@ def test_a_session_that_kills_five_workers_is_parked(on_files, data, spawn):
         history.retry_ingress(id)
         assert IngressWorker(history, lambda job: None).step().receipt
         assert len(history.read(id).events) == 3
+
+
+def die_in_turn(history, pipe):
+    with history.processing(history.claimable_commands()[0].id):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_command_that_kills_five_workers_is_given_up(on_files, spawn):
+    bad, good = command(on_files, id := active(on_files)), command(on_files, id)
+    for _ in range(5):
+        child, _ = spawn(die_in_turn)
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+    assert [head.id for head in on_files.claimable_commands()] == [good.id]
+    assert code_of(on_files.get_command(bad.id)) == "attempts_exhausted"
+
+
+def hang_in_turn(history, pipe, turn):
+    refusals = []
+    try:
+        with history.processing(turn.id), history.open_session(turn.conversation_id) as session:
+            session.create_box("Early", BoxOwner.AGENT, "text")
+            wait_for_go(pipe)
+            try:
+                session.refresh()
+                session.create_box("Late", BoxOwner.AGENT, "text")
+            except ConflictError:
+                refusals.append("write")
+    except ConflictError:
+        refusals.append("outcome")
+    return refusals
+
+
+def test_a_hung_process_that_wakes_after_a_takeover_changes_nothing(on_files, data, spawn):
+    turn = command(on_files, id := active(on_files))
+    _, pipe = spawn(hang_in_turn, turn)
+    pipe.recv()
+    later, timeout = datetime.now(UTC) + timedelta(hours=1), timedelta(minutes=1)
+    with (
+        SessionHistory.open(data, clock=lambda: later, claim_timeout=timeout) as history,
+        history.processing(turn.id),
+    ):
+        say(history, id)
+    pipe.send("go")
+    assert pipe.recv() == ["write", "outcome"]
+    assert names(on_files, id) == ["Early", "Said"]
 
 
 def append_for_ever(history, pipe, id):
