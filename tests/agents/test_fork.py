@@ -7,12 +7,14 @@ from kcode_session_history import (
     CompletionReceipt,
     ConflictError,
     CorruptionError,
+    IngressWorker,
     InvalidInputError,
     NotFoundError,
     SessionHistory,
 )
 from kcode_session_history.chatend import BoxOwner, SessionConfigured, SessionKind
 from kcode_session_history.infrastructure.codecs.log_mapper import LogMapper
+from tests.messages.samples import FORMATS, assistant, call, result, user
 
 EVENTS = 6
 
@@ -106,6 +108,40 @@ def test_a_fork_takes_no_commands_stops_checkpoint_or_idempotency_id(history):
     assert state["sessionType"] == "wakeup"
     assert not {"step", "startIdempotencyId"} & state.keys()
     assert history.start(**start).value.id == source.id
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_fork_at_a_message_has_its_tool_events(session_history_memory, format):
+    history = session_history_memory
+    source = history.create_session(effective_context_tokens=9000)
+    messages = [user("Weather?"), call(format, "a"), result(format, "a"), assistant("Sleet.")]
+    forks = [
+        history.fork(source.id, at=box) for box in source.add_messages(messages, format=format)
+    ]
+    assert [it.state.stored_messages() for it in forks] == [messages[:n] for n in (1, 2, 3, 4)]
+    assert [len(it.state.unfinished_tools()) for it in forks] == [0, 1, 0, 0]
+
+
+def test_a_fork_inherits_a_batchs_id_only_with_the_whole_batch(history, session):
+    with session.batch("turn") as batch:
+        boxes = [batch.create_box("Part", BoxOwner.AGENT, "text") for _ in range(2)]
+    forks = [history.fork(session.id, at=at) for at in (*boxes, None)]
+    assert [fork.state.has_batch("turn") for fork in forks] == [False, True, True]
+
+
+def test_a_fork_leaves_out_its_sources_ingress_by_default(history):
+    source, forks = fill(history), []
+
+    def handler(job):
+        job.session.create_box("Private", BoxOwner.AGENT, "text")
+        forks.append(history.fork(source.id))
+
+    history.request_ingress(source.id)
+    assert IngressWorker(history, handler).step().receipt
+    for fork in (*forks, history.fork(source.id)):
+        assert without_identity(fork.state) == without_identity(source.state)
+    whole = history.fork(source.id, at=len(history.stored_events(source.id)))
+    assert "Private" in whole.state.render()
 
 
 def test_a_fork_decodes_each_event_that_it_takes_once(open_history, source, monkeypatch):
