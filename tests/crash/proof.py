@@ -21,6 +21,8 @@ from tests.crash.workflows import ROOT, connect
 SOAK = os.environ.get("HYPOTHESIS_PROFILE") == "soak"
 
 _GENERATED = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|[0-9a-f]{64}")
+# A crash is one of a command's attempts, so it can be the last error.
+_LAST_ERROR = re.compile(r'; the last error: [^"]*')
 _RANDOM = re.compile(rb'[0-9a-f]{64} |"generation":"\w+",|[0-9a-f]{32}')
 
 
@@ -59,7 +61,10 @@ def observe(history):
             # A worker also records the failures that we inject.
             failures = [it.message for it in record.ingress_failures if it.stage == "review"]
             seen |= {"state": record.state, "failures": failures}
-        sessions.append(_GENERATED.sub("ID", json.dumps(seen)))
+        else:
+            (receipt,) = (it for it in history.receipts() if it.session_object_id == row.id)
+            seen["commit"] = receipt.transaction_id, receipt.node_ids
+        sessions.append(_LAST_ERROR.sub("", _GENERATED.sub("ID", json.dumps(seen))))
     return sorted(sessions)
 
 
@@ -221,6 +226,8 @@ class Proof:
 
     def _recover(self, disk):
         with connect(disk, process=9) as history:
+            if self.workflow.polled:
+                history.claimable_commands()
             state = observe(history)
             done = [receipt.session_id for receipt in history.receipts()]
         left = [

@@ -13,6 +13,7 @@ from itertools import count
 from uuid import UUID
 
 from kcode_session_history import (
+    Commit,
     CompletionReceipt,
     IngressWorker,
     NotFoundError,
@@ -48,6 +49,9 @@ class Workflow:
     torn_tails: dict = field(default_factory=dict, compare=False)
     """What an earlier crash left at the end of files, by their paths."""
 
+    polled: bool = False
+    """Whether a call is only whole once a worker has polled for commands."""
+
     @cache  # noqa: B019
     def _prepared(self):
         disk = SimulatedDisk()
@@ -67,9 +71,9 @@ class Workflow:
 WORKFLOWS = {}
 
 
-def workflow(given, atomic=True, torn_tails=()):
+def workflow(given, atomic=True, torn_tails=(), polled=False):
     def register(run):
-        WORKFLOWS[run.__name__] = Workflow(run, given, atomic, dict(torn_tails))
+        WORKFLOWS[run.__name__] = Workflow(run, given, atomic, dict(torn_tails), polled)
 
     return register
 
@@ -91,6 +95,22 @@ def a_session_with_an_object(history):
 def a_session_with_a_command(history):
     a_session(history)
     history.enqueue_command(SESSION, idempotency_id="first", kind="message")
+
+
+def a_command_with_two_attempts_left(history):
+    a_session_with_a_command(history)
+    for _ in range(_AT_ONCE.max_attempts - 2):
+        history.fail_command(history.claim_command(history.command_heads()[0].id).id, "No.")
+
+
+def a_session_with_two_commands(history):
+    a_session_with_a_command(history)
+    history.enqueue_command(SESSION, idempotency_id="second", kind="message")
+
+
+def an_ended_session(history):
+    a_session(history)
+    history.request_ingress(SESSION)
 
 
 def a_pending_session(history):
@@ -187,6 +207,13 @@ def writes_after_torn_tails(history):
 
 
 @workflow(given=a_session)
+def batch_with_an_id(history):
+    with history.open_session(SESSION) as session, session.batch("turn") as batch:
+        batch.summarize_box(batch.create_box("Page", BoxOwner.CONTROLLER, "Long."), "Short.")
+    yield
+
+
+@workflow(given=a_session)
 def stage_object(history):
     with history.open_session(SESSION) as session:
         if not session.objects:
@@ -216,6 +243,31 @@ def commands(history):
     if command.status != "complete":
         history.claim_command(command.id)
     history.complete_command(command.id, "done")
+    yield
+
+
+@workflow(given=a_session_with_a_command)
+def writes_under_a_claim(history):
+    heads = [history.claim_command(head.id) for head in history.claimable_commands()]
+    with history.open_session(SESSION) as session:
+        session.update_box(1, "Be brief.")
+    yield
+    for head in heads:
+        history.complete_command(head.id, "done")
+    yield
+
+
+@workflow(given=a_command_with_two_attempts_left)
+def giving_up_a_command(history):
+    while heads := history.claimable_commands():
+        history.fail_command(history.claim_command(heads[0].id).id, "No.")
+    yield
+
+
+@workflow(given=a_session_with_two_commands, polled=True)
+def ending_with_queued_commands(history):
+    if history.get(SESSION).phase is Phase.ACTIVE:
+        history.request_ingress(SESSION)
     yield
 
 
@@ -267,6 +319,15 @@ def complete_with_a_receipt(history):
     yield
     receipt = CompletionReceipt(session_object_id="theirs", object_ids={"pending:2": "picture"})
     history.complete(SESSION, receipt)
+    yield
+
+
+@workflow(given=an_ended_session, atomic=False)
+def complete_with_a_commit(history):
+    if not is_complete(history):
+        # Once completion has begun, the work is not done again, so the commit is not given again.
+        begun = history.start_ingress(SESSION).completing
+        history.complete(SESSION, None if begun else Commit("tx", {"pending:1": "node"}))
     yield
 
 
