@@ -1,6 +1,7 @@
 """Each operation is stored whole or not at all, and memory follows what was stored."""
 
 import io
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
@@ -60,6 +61,39 @@ def test_a_write_whose_outcome_is_unknown_is_not_tried_again(session, failing_co
         session.create_box("Box", BoxOwner.USER, "text")
     assert sql("SELECT nextval('attempts')").fetchone() == (2,)
     assert session.create_box("Box", BoxOwner.USER, "text") == 1
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_append_that_waits_while_its_session_is_ended_is_refused(
+    history, session, open_history, sql, count
+):
+    boxes, appends = [session.create_box("Box", BoxOwner.USER, "text") for _ in range(count)], []
+    waiting = """
+        SELECT true FROM pg_stat_activity
+        WHERE application_name = current_schema() || '-history' AND wait_event = 'advisory'
+            AND query LIKE '%log_events%'
+    """
+
+    def append():
+        with session.batch() as batch:
+            for box in boxes:
+                batch.update_box(box, "late")
+
+    def start_the_append(record):
+        """A guard runs under the session's lock, before the end is stored."""
+        appends.append(pool.submit(append))
+        deadline = time.monotonic() + 30
+        while not sql(waiting).fetchone():
+            assert time.monotonic() < deadline, "the append did not wait for the lock"
+            time.sleep(0.005)
+        return True
+
+    with ThreadPoolExecutor() as pool:
+        ender = open_history("ender", guards={"request_ingress": start_the_append})
+        ender.request_ingress(session.id)
+        with pytest.raises(ConflictError, match="ingress_pending"):
+            appends[0].result()
+    assert len(history.stored_events(session.id)) == len(session.state.events) == count
 
 
 def test_a_failed_creation_leaves_nothing(history, failing_commit):

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{it}" for it in ("indexes", "sharing", "streams")))
+pytest.register_assert_rewrite(*(f"{__name__}.{it}_cases" for it in ("index", "sharing", "stream")))
 
 from kcode_session_history.testing.contract.index_cases import IndexContract  # noqa: E402
 from kcode_session_history.testing.contract.sharing_cases import SharingContract  # noqa: E402

@@ -4,7 +4,7 @@ import pytest
 
 from kcode_session_history import CompletionReceipt, ConflictError, NotFoundError, Phase
 from kcode_session_history.chatend import Note
-from kcode_session_history.stores import keys_of
+from kcode_session_history.stores import MAX_CLOCK_SKEW, instant, keys_of
 from kcode_session_history.testing.contract.setup import (
     Contract,
     ContractSetup,
@@ -77,6 +77,28 @@ class IndexContract(Contract):
         assert other.next_ingress() == other.get(later)
         stores.clock.advance(0.001)
         assert other.next_ingress() == record
+
+    def test_the_first_due_session_is_found_past_those_that_are_skipped(
+        self, stores: ContractSetup
+    ) -> None:
+        history, ids = stores.history(store := stores.store()), []
+        for key in "abc":
+            ids.append(pending(history, key))
+            stores.clock.advance(1)
+        first, second, third = ids
+        now = instant(stores.clock())
+        for skipped, due in (([], first), ([second], first), ([second, first], third)):
+            assert store.catalog.first_due(now, *skipped) == history.get(due)
+        assert store.catalog.first_due(now, *ids) is None
+
+    def test_a_failure_that_is_dated_far_ahead_is_due(self, stores: ContractSetup) -> None:
+        history = stores.history(store := stores.store())
+        failed = history.start_ingress(pending(history)).id
+        record = history.fail_ingress(failed, stage="commit", message="timed out")
+        earliest = instant(record.updated_at) - MAX_CLOCK_SKEW
+        assert store.catalog.first_due(earliest) is None
+        assert store.catalog.first_due(earliest - 1) == record
+        assert store.catalog.first_due(earliest - 1, failed) is None
 
     def test_a_replay_finds_its_session_before_and_after_completion(
         self, stores: ContractSetup

@@ -5,9 +5,16 @@ from collections.abc import Iterator
 
 import pytest
 
-from kcode_session_history import ConflictError, CorruptionError, NotFoundError
+from kcode_session_history import ConflictError, CorruptionError, InvalidInputError, NotFoundError
 from kcode_session_history.chatend import BoxOwner, Note
-from kcode_session_history.stores import IntegrityError, LogHeader, Store, StoredEvent
+from kcode_session_history.stores import (
+    Fence,
+    FencedError,
+    IntegrityError,
+    LogHeader,
+    Store,
+    StoredEvent,
+)
 from kcode_session_history.testing.contract.setup import Contract, ContractSetup, command, start
 
 ID = "0b0e7f0c-6a1d-4c57-9d0b-5f1f5d0c8a11"
@@ -16,10 +23,11 @@ AWKWARD_TEXT = "\0 \x85 \u2028 \r \n \ufeff 🙂 '\"\\%s"
 AWKWARD_JSON = {"z": 2**64, "a": [1, 1.0, True, 1e300, -0.0], AWKWARD_TEXT: None}
 
 
-def _events(*positions: int) -> list[StoredEvent]:
+def _events(*positions: int, session_id: str = ID) -> list[StoredEvent]:
     states = (b'{"role":"user-message","text":"%d"}' % position for position in positions)
     return [
-        StoredEvent(ID, at, "event", state) for at, state in zip(positions, states, strict=True)
+        StoredEvent(session_id, at, "event", state)
+        for at, state in zip(positions, states, strict=True)
     ]
 
 
@@ -70,6 +78,46 @@ class StreamContract(Contract):
             ours.logs.insert_events(_events(2))
         ours.logs.insert_events(_events(3))
         assert _positions(theirs) == [1, 2, 3]
+
+    def test_a_payload_that_is_empty_or_ends_in_white_space_is_refused(
+        self, stores: ContractSetup
+    ) -> None:
+        store, (first, second) = stores.store(), _events(1, 2)
+        store.logs.create(HEADER)
+        for state in (b"", second.state + b" ", second.state + b"\n"):
+            with pytest.raises(InvalidInputError):
+                store.logs.insert_events([first, StoredEvent(ID, 2, "event", state)])
+        assert _positions(stores.store()) == []
+
+    def test_a_fence_holds_until_any_connection_changes_the_journal(
+        self, stores: ContractSetup
+    ) -> None:
+        history = stores.history(store := stores.store())
+        if not store.logs.checks_fences:
+            pytest.skip("the store does not check fences")
+        session_id = start(history)
+        for position, writer in enumerate((history, stores.history()), 1):
+            with store.lock(session_id):
+                fence = Fence(store.journals.select_events(session_id)[-1].originator_version)
+            store.logs.insert_events(_events(position, session_id=session_id), fence=fence)
+            writer.checkpoint(session_id, {}, expected_version=None)
+            for positions in ([position + 1], [position + 1, position + 2]):
+                events = _events(*positions, session_id=session_id)
+                with pytest.raises(FencedError):
+                    store.logs.insert_events(events, fence=fence)
+            assert store.logs.info(session_id).length == position
+
+    def test_only_a_claimants_write_is_kept_as_activity(self, stores: ContractSetup) -> None:
+        store, theirs = stores.store(), stores.store().logs
+        if not store.logs.checks_fences:
+            pytest.skip("the store does not check fences")
+        store.logs.create(HEADER)
+        assert theirs.last_activity(ID) is None
+        store.logs.insert_events(_events(1), fence=Fence(None, store.claimant(), 10))
+        store.logs.insert_events(_events(2), fence=Fence(None, None, 20))
+        assert theirs.last_activity(ID) == 10
+        store.logs.note_activity(ID, 30)
+        assert theirs.last_activity(ID) == 30
 
     def test_a_log_is_read_by_range(self, stores: ContractSetup) -> None:
         logs = stores.store().logs
