@@ -3,6 +3,8 @@
 import asyncio
 import json
 import shutil
+from datetime import timedelta
+from functools import partial
 
 import psycopg
 import pytest
@@ -14,9 +16,11 @@ from kcode_session_history.adapters.pydantic_ai import HistoryStore
 from kcode_session_history.chatend import BoxOwner
 from kcode_session_history.domain.chatend.events import EVENT_KINDS
 from kcode_session_history.infrastructure.postgres.location import Location
+from kcode_session_history.infrastructure.postgres.schema import FORMAT_VERSION
 from kcode_session_history.maintenance import verify
 from tests.compatibility.contents import CONVERSATION, contents_of
 from tests.compatibility.write_store import SCHEMA, SIZE, STORES
+from tests.lifecycle.support import race
 from tests.messages.samples import assistant, user
 
 
@@ -68,6 +72,30 @@ def test_it_reads_as_it_did_when_it_was_written(release, location):
     expected = json.loads((release / "expected.json").read_text())
     with SessionHistory.open(location, read_only=True) as history:
         assert without_new_keys(contents_of(history), expected) == expected
+    assert not verify(location).findings
+
+
+@pytest.mark.parametrize("location", ["postgres"], indirect=True)
+def test_readers_leave_its_tables_alone_and_writers_migrate_them_together(
+    release, location, postgres_server
+):
+    def format_version():
+        schema = Location.parse(location).schema
+        with psycopg.connect(postgres_server) as connection:
+            return connection.execute(f"SELECT * FROM {schema}.session_history_format").fetchall()
+
+    def work(number):
+        with SessionHistory.open(location) as history:
+            id = history.start(idempotency_id=f"worker {number}", **SIZE).value.id
+            return history.open_session(id).create_box("First", BoxOwner.USER, "text")
+
+    released = format_version()
+    with SessionHistory.open(location, read_only=True, claim_timeout=timedelta(1)) as reader:
+        assert reader.claimable_commands()
+        assert format_version() == released
+        assert race(*(partial(work, number) for number in range(4))) == [1] * 4
+        assert reader.find_started("worker 3")
+    assert format_version() == [(FORMAT_VERSION,)]
     assert not verify(location).findings
 
 
