@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Self, TypeVar
 
+from kcode_session_history.application.caller import Scope
 from kcode_session_history.application.event_writer import EventWriter, Time
-from kcode_session_history.application.handle_lock import HandleLock, Reservation
+from kcode_session_history.application.handle_lock import HandleLock
 from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.chatend.aggregate import Chatend, LedgerLease
 from kcode_session_history.domain.chatend.decide import Draft
@@ -26,7 +27,7 @@ class Batch(EventWriter):
     def __init__(self, log: StoredLog, lock: HandleLock, idempotency_id: str | None) -> None:
         super().__init__(log)
         self._id = None if idempotency_id is None else require_idempotency_id(idempotency_id)
-        self._lock, self._reservation = lock, Reservation()
+        self._lock, self._reservation = lock, Scope()
         self._draft: Draft | None = None
         self._leases: list[LedgerLease] = []
         self._is_repeat = False

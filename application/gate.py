@@ -64,7 +64,7 @@ class WriteGate:
 
     def admit(self, control: Control) -> Permit:
         """Return the permit for a new handle of a locked session, and forgive an old lost claim."""
-        if control.session_id in self._work.claims.by_session:
+        if self._work.claims.of_caller(control.session_id):
             work = self._work.begin(control)
             work.forgive()
             return self._permit(work.decision)

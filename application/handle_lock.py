@@ -2,27 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from threading import Condition, RLock, get_ident
+from threading import Condition, RLock
 
+from kcode_session_history.application.caller import Scope
 from kcode_session_history.domain.errors import ConflictError
-
-_begun: ContextVar[tuple["Reservation", ...]] = ContextVar("batches", default=())
-
-
-class Reservation:
-    """A batch's hold on a handle. It knows its own caller, who would wait for it for ever."""
-
-    def __init__(self) -> None:
-        self.is_over = False
-        self._thread = get_ident()
-        # An async caller's calls run in other threads, but in copies of its context.
-        _begun.set((*(it for it in _begun.get() if not it.is_over), self))
-
-    @property
-    def is_callers(self) -> bool:
-        """Whether the running thread or task is the one that began the batch."""
-        return self._thread == get_ident() or self in _begun.get()
 
 
 class HandleLock:
@@ -32,7 +15,7 @@ class HandleLock:
         self._session_id = session_id
         self._mutex = RLock()
         self._released = Condition(self._mutex)
-        self._reservation: Reservation | None = None
+        self._reservation: Scope | None = None
         self._closed = False
 
     def __enter__(self) -> None:
@@ -63,12 +46,12 @@ class HandleLock:
             was_open, self._closed = not self._closed, True
             yield was_open
 
-    def reserve(self, reservation: Reservation) -> None:
+    def reserve(self, reservation: Scope) -> None:
         """Keep other writers out until `release`."""
         with self:
             self._reservation = reservation
 
-    def release(self, reservation: Reservation) -> None:
+    def release(self, reservation: Scope) -> None:
         """End a reservation, whether or not it was granted."""
         with self._mutex:
             reservation.is_over = True
@@ -78,7 +61,7 @@ class HandleLock:
 
     def _wait_for_batch(self) -> None:
         while self._reservation:
-            if self._reservation.is_callers:
+            if self._reservation.blocks_caller:
                 raise ConflictError(
                     f"a batch is open on this handle of session {self._session_id}; "
                     "make the call on the batch, or after its block"

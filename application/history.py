@@ -60,7 +60,9 @@ class HistoryFacade:
         self._queries = QueryService(backend, controls, finder, logs)
         self._listing = ListingService(backend, controls)
         self._ingress = IngressService(backend, controls, work)
-        self._completion = CompletionService(backend, work, logs, self._listing.forget)
+        self._completion = CompletionService(
+            backend, work, self._ingress, logs, self._listing.forget
+        )
         self._commands = CommandService(backend, controls, work)
         self._stops = StopService(backend, controls, work)
         self._objects = ObjectService(backend, work, gate, finder, logs)
@@ -92,6 +94,7 @@ class HistoryFacade:
     fail_ingress = _delegate("_ingress", IngressService.fail_ingress)
     retry_ingress = _delegate("_ingress", IngressService.retry_ingress)
     release_ingress = _delegate("_ingress", IngressService.release_ingress)
+    holding_ingress = _delegate("_ingress", IngressService.holding_ingress)
     complete = _delegate("_completion", CompletionService.complete)
     finish = _delegate("_completion", CompletionService.finish)
     receipts = _delegate("_completion", CompletionService.receipts)
@@ -151,6 +154,7 @@ class HistoryFacade:
         if self._backend.closed:
             return
         try:
+            self._work.claims.close()
             for claim in list(self._work.claims.by_session.values()):
                 with suppress(ConflictError, NotFoundError):
                     self._give_back(claim, error)
@@ -164,7 +168,7 @@ class HistoryFacade:
     def _give_back(self, claim: Claim, error: BaseException | None) -> None:
         """End a claim. After an exception the attempt counts, or the work could repeat for ever."""
         if claim.command_id is None:
-            self.release_ingress(claim.session_id, interrupted=error is not None)
+            self._ingress.give_back(claim, interrupted=error is not None)
         elif error is None:
             self.release_command(claim.command_id)
         else:

@@ -2,47 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.own_claims import OwnClaims
 from kcode_session_history.application.repositories.controls import (
     CompletedError,
     ControlRepository,
 )
 from kcode_session_history.domain.control import lifecycle
-from kcode_session_history.domain.control.claims import Claim
 from kcode_session_history.domain.control.decision import Decision, refusal
-from kcode_session_history.domain.control.records import Phase, SessionCommand
+from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.errors import DAMAGE
 from kcode_session_history.domain.times import instant
-
-
-@dataclass(slots=True)
-class CommandClaim:
-    """A command that is being processed. Set `outcome` to what its client should be told."""
-
-    command: SessionCommand
-    outcome: Any = None
-
-
-@dataclass
-class OwnClaims:
-    """The claims that one history has made. Each entry changes under its session's lock."""
-
-    by_session: dict[str, Claim] = field(default_factory=dict)
-    """Each claim that the history has not ended itself. It may have lost some of them."""
-    blocks: dict[Claim, CommandClaim] = field(default_factory=dict)
-    """The `processing` blocks that are open, and whose commands this history has not completed."""
-
-    def put(self, session_id: str, claim: Claim | None) -> None:
-        """Replace a session's entry."""
-        if claim is None:
-            self.by_session.pop(session_id, None)
-        else:
-            self.by_session[session_id] = claim
 
 
 class UnitOfWork:
@@ -52,8 +25,9 @@ class UnitOfWork:
         self, backend: Backend, controls: ControlRepository, claims: OwnClaims, control: Control
     ) -> None:
         self._store, self._controls, self._claims = backend.store, controls, claims
-        self._first_claim = claims.by_session.get(control.session_id)
+        self._first_claim = claims.of_caller(control.session_id)
         self.decision = Decision(control, backend.now(), backend, self._first_claim)
+        self.decision.in_anothers_block = claims.is_in_anothers_block(self._first_claim)
 
     def commit(self) -> Decision:
         """Store the decided changes in one write."""
@@ -73,14 +47,16 @@ class UnitOfWork:
 
     def forgive(self) -> None:
         """Let this history write again after a lost claim, once somebody has done that work."""
-        if self.decision.claim not in self._claims.blocks:
+        if (claim := self.decision.claim) and not self._claims.is_in_use(claim):
             self.decision.forget_finished_claim()
             self._keep_claim()
 
     def _keep_claim(self) -> None:
         session_id, put = self.decision.record.id, self._claims.put
         if self.decision.claim != self._first_claim:
-            self._store.on_rollback(partial(put, session_id, self._first_claim))
+            self._store.on_rollback(
+                partial(put, session_id, self._claims.by_session.get(session_id))
+            )
             put(session_id, self.decision.claim)
 
 

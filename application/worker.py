@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from inspect import isasyncgen, isawaitable, iscoroutine, iscoroutinefunction, isgenerator
-from threading import TIMEOUT_MAX, Event, Lock
+from threading import TIMEOUT_MAX, Event
 from typing import Any, TypeAlias
 
 from kcode_session_history.application import logger
@@ -27,6 +27,7 @@ from kcode_session_history.domain.checks import (
 )
 from kcode_session_history.domain.control import lifecycle, stops
 from kcode_session_history.domain.control.claims import Claim
+from kcode_session_history.domain.control.decision import GuardError
 from kcode_session_history.domain.control.records import (
     MAX_DIAGNOSTIC_LENGTH,
     SESSION_ENDED,
@@ -154,9 +155,6 @@ class IngressWorker:
         self._poll_seconds = min(require_seconds(poll_seconds, "poll_seconds"), TIMEOUT_MAX)
         self._context_size = require_count(effective_context_tokens, "effective_context_tokens", 1)
         self._shutdown = Event()
-        self._stepping = Lock()
-        self._unsettled: tuple[SessionRecord, bool] | None = None
-        """The claim that we have yet to end, and whether that would count as an interruption."""
 
     def run(self) -> None:
         """Work until `stop` is called. A failing store is logged and tried again."""
@@ -173,24 +171,12 @@ class IngressWorker:
         self._shutdown.set()
 
     def step(self) -> IngressResult | None:
-        """Make one attempt on the next due session. Give `None` if there is none to be had."""
-        # A second thread would take the first one's claim for a left-over, and give it back.
-        with self._stepping:
-            return self._step()
-
-    def _step(self) -> IngressResult | None:
-        self._give_back()
+        """Make one attempt on the next due session. Return `None` if there is none to be had."""
         if (record := self._claim_next()) is None:
             return None
-        self._unsettled = record, True
-        try:
+        with self._history.holding_ingress(record), suppress(_ShuttingDown):
             return self._attempt(record)
-        except _ShuttingDown:
-            self._unsettled = record, False
-            return IngressResult(record.id)
-        finally:
-            with suppress(StorageError):
-                self._give_back()
+        return IngressResult(record.id)
 
     def _claim_next(self) -> SessionRecord | None:
         """Claim the next session. If another worker gets there first, try the one after it."""
@@ -215,10 +201,13 @@ class IngressWorker:
             receipt = history.complete(record.id, result, expected_version=version)
         except Exception as error:
             logger.warning("ingress of session %s failed", record.id, exc_info=True)
-            with suppress(ConflictError):  # The claim is lost, and the next worker carries on.
+            try:
                 self._fail(record, stage, error)
+            except GuardError:  # The attempt must count all the same, or it would repeat for ever.
+                history.release_ingress(record.id, interrupted=True)
+            except ConflictError:
+                pass  # The claim is lost, and the next worker carries on.
             return IngressResult(record.id, error=error)
-        self._unsettled = None
         return IngressResult(record.id, receipt=receipt)
 
     def _run_handler(self, job: IngressJob) -> Commit | CompletionReceipt | None:
@@ -253,12 +242,10 @@ class IngressWorker:
 
     def _fail(self, record: SessionRecord, stage: str, error: Exception) -> None:
         if not isinstance(error, IngressError):
-            error = IngressError(
-                describe_error(error),
-                stage=stage,
-                code="damaged" if isinstance(error, DAMAGE) else None,
-                retryable=not isinstance(error, DAMAGE),
-            )
+            # Another attempt would do the handler's work again, and end in the same way.
+            is_refusal = stage == "commit" and isinstance(error, GuardError)
+            code = "damaged" if isinstance(error, DAMAGE) else "refused" if is_refusal else None
+            error = IngressError(describe_error(error), stage=stage, code=code, retryable=not code)
         self._history.fail_ingress(
             record.id,
             stage=error.stage,
@@ -267,18 +254,6 @@ class IngressWorker:
             retryable=error.retryable,
             expected_version=_version_if_held(self._history, record),
         )
-        self._unsettled = None
-
-    def _give_back(self) -> None:
-        """End a claim that an interruption, a shutdown or a failing store has left with us."""
-        if self._unsettled is not None:
-            (record, interrupted), history = self._unsettled, self._history
-            with suppress(ConflictError):
-                version = _version_if_held(history, record)
-                history.release_ingress(
-                    record.id, interrupted=interrupted, expected_version=version
-                )
-            self._unsettled = None
 
 
 def _version_if_held(history: HistoryFacade, claimed: SessionRecord) -> int:

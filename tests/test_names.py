@@ -5,8 +5,6 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "kcode_session_history"
 # `rglob` does not follow the links through which the layers are installed.
@@ -45,6 +43,5 @@ def test_no_two_classes_share_a_name():
     assert shared(classes(), str) == []
 
 
-@pytest.mark.xfail(strict=True, reason="Layout and _Layout, Codec and Codecs")
 def test_no_two_classes_nearly_share_a_name():
     assert shared(classes(), loosely) == []

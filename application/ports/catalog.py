@@ -77,8 +77,8 @@ class Catalog(Protocol):
     def stop_heads(self) -> list[StopRequest]:
         """List each session's earliest pending stop, in any order."""
 
-    def first_due(self, now: int, *skipped: str) -> SessionRecord | None:
-        """Return the first due, pending session by (updated_at, ID), ignoring the `skipped` IDs.
+    def first_due(self, now: int, after: tuple[int, str] | None = None) -> SessionRecord | None:
+        """Return the first due, pending session by (updated_at, ID), past the pair `after`.
 
         A session is due once the instant `now` reaches its next attempt, or if its `updated_at` is
         more than `MAX_CLOCK_SKEW` ahead of `now`.

@@ -25,7 +25,7 @@ else:
     _Mapper = Mapper
 
 
-class Codec(_Mapper, ABC, Generic[W, R]):  # type: ignore[misc]
+class EventCodec(_Mapper, ABC, Generic[W, R]):  # type: ignore[misc]
     """A mapper that writes a `W` and reads an `R`, in a fixed format."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Codec(_Mapper, ABC, Generic[W, R]):  # type: ignore[misc]
         """Decode an event, or raise `CorruptionError` or `UnsupportedFormatError`."""
 
 
-class LogCodec(Codec[LogEntry, Event]):
+class LogCodec(EventCodec[LogEntry, Event]):
     """Encodes and decodes the events of a session's log."""
 
     @abstractmethod
@@ -48,7 +48,7 @@ class LogCodec(Codec[LogEntry, Event]):
         """Return `True` if an event creates a box. It does not decode, so it can miss some."""
 
 
-class JournalCodec(Codec[ControlEvent, ControlEvent]):
+class JournalCodec(EventCodec[ControlEvent, ControlEvent]):
     """Encodes and decodes the control events of a session's journal."""
 
     @abstractmethod

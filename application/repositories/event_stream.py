@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar, cast
 from eventsourcing.application import Repository
 from eventsourcing.persistence import AggregateRecorder, EventStore
 
-from kcode_session_history.application.ports.mappers import Codec
+from kcode_session_history.application.ports.mappers import EventCodec
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -16,7 +16,7 @@ W = TypeVar("W")
 class EventStream(Generic[W, R]):
     """Joins a mapper to a recorder. It writes a `W` and reads an `R`."""
 
-    def __init__(self, codec: Codec[W, R], recorder: AggregateRecorder) -> None:
+    def __init__(self, codec: EventCodec[W, R], recorder: AggregateRecorder) -> None:
         # The library's types want an aggregate's ID on each event, which our formats leave out.
         self._events: Any = EventStore(codec, recorder)
         self._repository: Any = Repository(self._events)

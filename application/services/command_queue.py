@@ -1,13 +1,16 @@
 """Queues commands, and hands them to workers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.caller import Scope
+from kcode_session_history.application.own_claims import Attempt, CommandClaim
 from kcode_session_history.application.repositories.controls import ControlRepository
-from kcode_session_history.application.unit_of_work import CommandClaim, WorkFactory
+from kcode_session_history.application.unit_of_work import UnitOfWork, WorkFactory
 from kcode_session_history.domain.checks import (
     require_filled,
     require_idempotency_id,
@@ -24,7 +27,7 @@ from kcode_session_history.domain.control.records import (
     describe_error,
 )
 from kcode_session_history.domain.control.state import Key
-from kcode_session_history.domain.errors import ConflictError, SessionHistoryError
+from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.json_values import freeze
 from kcode_session_history.domain.times import instant
 
@@ -66,6 +69,7 @@ class CommandService:
 
         A command that can never run again gets its final outcome here, and the next one is listed.
         """
+        self._work.claims.retry()
         heads = sorted(filter(None, map(self._if_claimable, self.command_heads())), key=_age)
         self._claimable = frozenset(head.id for head in heads)
         return heads
@@ -83,49 +87,68 @@ class CommandService:
 
     def release_command(self, command_id: str) -> SessionCommand:
         """Give a claim back, so that the command is pending again. No attempt is counted."""
-        with self._work.on(Key("command", command_id)) as work:
+        with self._ending(command_id) as work:
             commands.release(work.decision, command_id)
             return work.commit().command(command_id)
 
     def fail_command(self, command_id: str, error: str) -> SessionCommand:
         """End a claimed attempt that failed. The command is retried, or is given up."""
         require_text(error, "error")
-        with self._work.on(Key("command", command_id)) as work:
+        with self._ending(command_id) as work:
             commands.fail(work.decision, command_id, error)
             return work.commit().command(command_id)
 
     def complete_command(self, command_id: str, outcome: object = None) -> SessionCommand:
         """Record the outcome of a claimed command. A second call keeps the first outcome."""
         outcome = freeze(outcome, "outcome")
-        with self._work.on(Key("command", command_id)) as work:
+        with self._ending(command_id) as work:
             claim = Claim.on(work.decision.command(command_id))
             commands.complete(work.decision, command_id, outcome)
             command = work.commit().command(command_id)
-        if claim:
-            self._work.claims.blocks.pop(claim, None)
+        if claim and (attempt := self._work.claims.attempts.get(claim)):
+            attempt.turn = None
         return command
 
-    @contextmanager
-    def processing(self, command_id: str) -> Iterator[CommandClaim]:
+    def processing(self, command_id: str) -> AbstractContextManager[CommandClaim]:
         """Claim a command for a block, and complete it with the claim's `outcome` at the end.
 
         An exception from the block counts as a failed attempt. If the claim was lost meanwhile, the
         outcome is not kept, and the block raises `ConflictError`.
         """
-        block, blocks = CommandClaim(self.claim_command(command_id)), self._work.claims.blocks
-        claim = Claim.on(block.command)
-        assert claim is not None
-        blocks[claim] = block
-        try:
-            yield block
-            if claim in blocks:  # Otherwise the block has completed its command or its session.
-                self._end_attempt(claim, commands.complete, freeze(block.outcome, "outcome"))
-        except BaseException as error:
-            with suppress(SessionHistoryError):
-                self._end_attempt(claim, commands.fail, describe_error(error))
-            raise
-        finally:
-            blocks.pop(claim, None)
+        # The scope is made now, because an async caller enters the block in another thread.
+        return self._processing(command_id, Attempt(Scope()))
+
+    @contextmanager
+    def _processing(self, command_id: str, attempt: Attempt) -> Iterator[CommandClaim]:
+        claims = self._work.claims
+        with attempt.scope:
+            attempt.turn = turn = CommandClaim(self.claim_command(command_id))
+            claim = Claim.on(turn.command)
+            assert claim is not None
+            try:
+                with claims.attempting(claim, attempt):
+                    yield turn
+                    if attempt.turn:  # Otherwise the block has completed its command or session.
+                        self._end_attempt(claim, commands.complete, freeze(turn.outcome, "outcome"))
+            except BaseException as error:
+                claims.end(
+                    claim, partial(self._end_attempt, claim, commands.fail, describe_error(error))
+                )
+                raise
+            finally:
+                claims.note_refusal(claim)
+
+    @contextmanager
+    def _ending(self, command_id: str) -> Iterator[UnitOfWork]:
+        """Lock a command's session to end an attempt, and note a refusal of our own claim."""
+        with self._work.on(Key("command", command_id)) as work:
+            claim = work.decision.claim
+            try:
+                yield work
+            except ConflictError:
+                if claim and claim.command_id == command_id:
+                    self._work.claims.note_refusal(claim)
+                raise
 
     def _end_attempt(
         self, claim: Claim, end: Callable[[Decision, str, Any], object], result: object

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,10 +10,10 @@ from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.repositories.archives import ArchivedObject, FinalRecords
 from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.repositories.stored_log import StoredLog
-from kcode_session_history.application.services.ingress import require_claimed
+from kcode_session_history.application.services.ingress import IngressService, require_claimed
 from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.events import PendingKind
+from kcode_session_history.domain.chatend.events import KwebCommitted, PendingKind
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.checks import (
     require_filled,
@@ -22,6 +22,7 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.control import lifecycle, receipts
+from kcode_session_history.domain.control.claims import Claim
 from kcode_session_history.domain.control.decision import Decision
 from kcode_session_history.domain.control.records import (
     Commit,
@@ -31,7 +32,7 @@ from kcode_session_history.domain.control.records import (
     StopRequest,
 )
 from kcode_session_history.domain.control.state import Key
-from kcode_session_history.domain.errors import ConflictError, SessionHistoryError
+from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.json_values import freeze
 
 _TURN_POLL_SECONDS = 0.005
@@ -44,6 +45,7 @@ class CompletionService:
 
     _backend: Backend
     _work: WorkFactory
+    _ingress: IngressService
     _logs: LogCache
     _forget: Callable[[str], None]
 
@@ -83,9 +85,12 @@ class CompletionService:
         waits up to `timeout` seconds for a running command, and writes nothing until that ends.
         """
         deadline = time.monotonic() + require_seconds(timeout, "timeout")
+        claims = self._work.claims
         while True:
             with self._work(id, "finish") as work:
-                if not work.decision.turn_running or time.monotonic() >= deadline:
+                # A caller inside the turn's own block would be waiting for itself.
+                is_own = work.decision.claim in claims.attempts and not work.decision.other_turn
+                if not work.decision.turn_running or is_own or time.monotonic() >= deadline:
                     break
             time.sleep(_TURN_POLL_SECONDS)
         # The log is opened first, so that a damaged one is refused before the session is ended.
@@ -98,12 +103,8 @@ class CompletionService:
             try:
                 return self._archive(log, record, record.version)
             except BaseException:
-                with (
-                    suppress(SessionHistoryError),
-                    self._work(id, "finish", record.version) as work,
-                ):
-                    lifecycle.release_ingress(work.decision)
-                    work.commit()
+                if claim := Claim.on(record):
+                    claims.end(claim, partial(self._ingress.give_back, claim, interrupted=False))
                 raise
 
     def receipts(self) -> list[CompletionReceipt]:
@@ -136,7 +137,7 @@ class CompletionService:
         log.reusable = False
         with self._backend.store.transaction():
             self._seal(log)
-            commit = record.commit or _commit_in(log.ledger)
+            commit = record.commit or _commit_in(log.ledger, record)
             object_ids = {str(name): self._put(log.read(name)) for name in log.objects}
             archive_id = self._put(log.archive(with_state=record.metadata is not None))
             with self._listing(log, expected_version) as decision:
@@ -173,14 +174,15 @@ class CompletionService:
         claims, store = self._work.claims, self._backend.store
         with self._work(log.id, "complete", expected_version) as work:
             claim = work.decision.claim
-            block = claims.blocks.get(claim) if claim else None
-            lifecycle.complete(work.decision, block and freeze(block.outcome, "outcome"))
+            attempt = claims.attempts.get(claim) if claim else None
+            turn = attempt.turn if attempt else None
+            lifecycle.complete(work.decision, turn and freeze(turn.outcome, "outcome"))
             yield work.decision
             claims.put(log.id, None)
             store.on_rollback(partial(claims.put, log.id, claim))
-            if claim and block:
-                del claims.blocks[claim]
-                store.on_rollback(partial(claims.blocks.update, {claim: block}))
+            if attempt:
+                attempt.turn = None
+                store.on_rollback(partial(setattr, attempt, "turn", turn))
         self._forget(log.id)
 
     def _list(
@@ -201,10 +203,12 @@ def _ours(listed: CompletionReceipt, session_id: str) -> CompletionReceipt:
     return listed
 
 
-def _commit_in(ledger: Ledger) -> Commit:
+def _commit_in(ledger: Ledger, record: SessionRecord) -> Commit:
     """Return what the log's own `kweb_committed` event says, if it has one."""
-    if (event := ledger.commit) is None:
+    if ledger.commit is None or ledger.commit.id <= record.inherited_events:
         return Commit()
+    event = ledger.commit.kind
+    assert isinstance(event, KwebCommitted)
     mappings = event.mappings if isinstance(event.mappings, dict) else {}
     nodes = (name for name, kind in ledger.pending.items() if kind is PendingKind.NODE)
     node_ids = {str(it): mappings[it] for it in nodes if isinstance(mappings.get(it), str)}

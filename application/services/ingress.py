@@ -1,17 +1,21 @@
 """Moves sessions through their lifecycle, and shares out the writer lanes."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from kcode_session_history.application import logger
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.caller import Scope
+from kcode_session_history.application.own_claims import Attempt
 from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.checks import require_filled, require_text, validating
 from kcode_session_history.domain.control import lifecycle
-from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.claims import Claim, Holder
 from kcode_session_history.domain.control.decision import holder_of, refusal
 from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
 from kcode_session_history.domain.errors import StorageError
@@ -63,6 +67,7 @@ class IngressService:
         While a lane is free, that is an abandoned session, or else the oldest due one that has no
         running command. Failing those, it is a session that this history has claimed already.
         """
+        self._work.claims.retry()
         busy, abandoned = self._in_progress()
         ours = next((record for record, holder in busy if holder is Holder.US), None)
         if len(busy) >= self._backend.rules.ingress_lanes:
@@ -140,6 +145,36 @@ class IngressService:
             (lifecycle.interrupt if interrupted else lifecycle.release_ingress)(work.decision)
             return work.commit().record
 
+    def holding_ingress(self, claimed: SessionRecord) -> AbstractContextManager[None]:
+        """Work on a session that `start_ingress` returned, and give it back if the block does not.
+
+        An exception from the block counts as an interruption. No guard is asked.
+        """
+        if (claim := Claim.on(claimed)) is None:
+            raise refusal(claimed.id, claimed.phase, "holding_ingress", "call start_ingress first")
+        return self._holding(claim, Attempt(Scope()))
+
+    @contextmanager
+    def _holding(self, claim: Claim, attempt: Attempt) -> Iterator[None]:
+        claims, interrupted = self._work.claims, True
+        try:
+            with attempt.scope, claims.attempting(claim, attempt):
+                yield
+            interrupted = False
+        finally:
+            if claims.by_session.get(claim.session_id) == claim:
+                claims.end(claim, partial(self.give_back, claim, interrupted=interrupted))
+
+    def give_back(self, claim: Claim, *, interrupted: bool) -> None:
+        """End a claim whose holder is leaving, unless it has been lost."""
+        with self._work(claim.session_id, "release_ingress") as work:
+            if Claim.on(work.decision.record) == claim:
+                if interrupted:
+                    lifecycle.interrupt(work.decision)
+                else:
+                    lifecycle.release_ingress(work.decision, ask_guard=False)
+                work.commit()
+
     def requeue(self, records: Iterable[SessionRecord]) -> int:
         """Requeue the abandoned sessions among some, and count those that hold a lane after all."""
         busy = 0
@@ -168,16 +203,20 @@ class IngressService:
         return busy, abandoned
 
     def _due(self) -> Iterator[SessionRecord]:
-        now, seen = instant(self._backend.now()), list[str]()
-        while (
-            record := self._backend.store.catalog.first_due(now, *seen)
-        ) and record.id not in seen:
+        now, after = instant(self._backend.now()), None
+        while record := self._backend.store.catalog.first_due(now, after):
             yield record
-            seen.append(record.id)
+            after = _age(record)
 
     def _may_start(self, record: SessionRecord) -> bool:
         with self._work.if_sound(record.id) as work:
-            return work is not None and lifecycle.may_start_ingress(work.decision)
+            try:
+                return work is not None and lifecycle.may_start_ingress(work.decision)
+            except StorageError:
+                raise
+            except Exception:  # A guard that fails on one session must not hold up the rest.
+                logger.exception("the guard of start_ingress failed on session %s", record.id)
+                return False
 
 
 def _age(record: SessionRecord) -> tuple[int, str]:

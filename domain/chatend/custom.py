@@ -12,6 +12,8 @@ from kcode_session_history.domain.errors import InvalidInputError, UnsupportedFo
 from kcode_session_history.domain.json_values import freeze, thaw
 
 _VERSION_KEY = "$version"
+_OWN_LABELS = ("box-pinned", "session-history.", "pydantic_ai.")
+_PACKAGE = __name__.partition(".")[0] + "."
 
 
 class CustomEvent(BaseModel):
@@ -39,6 +41,8 @@ class CustomEvent(BaseModel):
         super().__init_subclass__(**options)
         if label is not None:
             cls.event_label, cls.event_version = require_filled(label, "label"), 1
+            if label.startswith(_OWN_LABELS) and not cls.__module__.startswith(_PACKAGE):
+                raise InvalidInputError(f"the label {label!r:.80} is the library's own")
         if version is not None:
             cls.event_version = require_count(version, "version", 1)
 
@@ -77,7 +81,12 @@ class CustomEvent(BaseModel):
                 f"{subject} has version {stored!r:.20}, but {cls.__name__} has {cls.event_version}"
             )
         for version in range(stored, cls.event_version):
-            data = cls.upcast(data, version)
+            try:
+                data = cls.upcast(data, version)
+            except Exception as error:
+                raise UnsupportedFormatError(
+                    f"{cls.__name__}.upcast failed on version {version}: {error!r:.200}"
+                ) from error
         # A field that the class has dropped since is no error.
         keeps_extra = cls.model_config.get("extra") == "allow"
         try:

@@ -23,13 +23,7 @@ from kcode_session_history.domain.chatend.boxes import (
     Summarized,
 )
 from kcode_session_history.domain.chatend.cost import Pricing
-from kcode_session_history.domain.chatend.events import (
-    BoxChange,
-    BoxCreated,
-    Event,
-    EventKind,
-    PendingKind,
-)
+from kcode_session_history.domain.chatend.events import BoxChange, BoxCreated, Event, PendingKind
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.chatend.tool_calls import OpenCalls
@@ -124,7 +118,7 @@ class Ledger:
     source_terminated: bool = False
     history_ingress_started: bool = False
     completed_session_object: str | None = None
-    commit: kinds.KwebCommitted | None = None
+    commit: Event | None = None
     """The newest record of a commit to the outside database."""
     views: dict[type, Any] = field(default_factory=dict)
 
@@ -213,7 +207,7 @@ def _evolve(ledger: Ledger, events: Iterable[Event]) -> None:
                 if isinstance(kind, BoxChange):
                     _change_box(ledger, event.id, kind)
                 else:
-                    _apply_other(ledger, kind)
+                    _apply_other(ledger, event)
             except (ConflictError, InvalidInputError, NotFoundError) as error:
                 raise CorruptionError(f"event {event.id} cannot be replayed: {error}") from None
         ledger.events.append(event)
@@ -251,8 +245,8 @@ def _change_box(ledger: Ledger, event_id: EventId, change: BoxChange) -> None:
         ledger.stale.discard(box.id)
 
 
-def _apply_other(ledger: Ledger, kind: EventKind) -> None:
-    match kind:
+def _apply_other(ledger: Ledger, event: Event) -> None:
+    match kind := event.kind:
         case kinds.ToolInvoked() | kinds.ToolCompleted():
             ledger.calls.track(kind)
         case kinds.InferenceSubmitted(raw_estimated_input_tokens=raw):
@@ -272,6 +266,6 @@ def _apply_other(ledger: Ledger, kind: EventKind) -> None:
         case kinds.HistoryIngressStarted():
             ledger.history_ingress_started = True
         case kinds.KwebCommitted():
-            ledger.commit = kind
+            ledger.commit = event
         case kinds.SessionCompleted():
             ledger.completed_session_object = kind.session_object_id

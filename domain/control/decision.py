@@ -43,6 +43,10 @@ class Surroundings(Protocol):
         """Count the events of a session's log, unless it is damaged."""
 
 
+class GuardError(ConflictError):
+    """A user's guard has refused a trigger."""
+
+
 def holder_of(
     subject: SessionRecord | SessionCommand | None, world: Surroundings, now: datetime
 ) -> Holder:
@@ -85,6 +89,8 @@ class Decision:
         self.changes: list[Change] = []
         self.claim = claim
         """The claim that this history made on the session and has not ended itself."""
+        self.in_anothers_block = False
+        """Whether another thread or task of this history is working under that claim."""
         self.shows_activity = False
         """Whether the changes count as a write by the holder of that claim."""
         self._commands: dict[str, SessionCommand] = {}
@@ -126,7 +132,8 @@ class Decision:
     def ask_guard(self, trigger: str, call: str | None = None) -> None:
         """Raise if the user's guard refuses a trigger."""
         if not self.world.rules.allows(trigger, self.record):
-            raise self.refusal(call or trigger, f"the guard of {trigger} refused")
+            error = self.refusal(call or trigger, f"the guard of {trigger} refused")
+            raise GuardError(*error.args)
 
     def refusal(self, call: str, why: str) -> ConflictError:
         """Word a refusal. It names the stored phase, because a refusal stores nothing."""
@@ -151,7 +158,10 @@ class Decision:
     def holder(self, subject: SessionRecord | SessionCommand | None) -> Holder:
         """Tell who holds a claim. The answer stays the same for the whole decision."""
         if (claim := Claim.on(subject)) not in self._holders:
-            self._holders[claim] = holder_of(subject, self.world, self.now)
+            holder = holder_of(subject, self.world, self.now)
+            # After a timeout, the caller's work may have gone to another thread of its history.
+            is_newer = holder is Holder.US and self.claim not in (None, claim)
+            self._holders[claim] = Holder.ANOTHER if is_newer else holder
         return self._holders[claim]
 
     def hold(self, subject: SessionRecord | SessionCommand) -> None:
@@ -187,8 +197,10 @@ class Decision:
 
     @property
     def other_turn(self) -> bool:
-        """Whether another history is."""
-        return self.holder(self.head) is Holder.ANOTHER
+        """Whether another history is, or another thread's block."""
+        return self.holder(self.head) is Holder.ANOTHER or (
+            self.holds_turn and self.in_anothers_block
+        )
 
     @property
     def turn_running(self) -> bool:

@@ -137,9 +137,10 @@ def fail_ingress(decision: Decision, failure: IngressFailure, retryable: bool) -
     _unclaim(decision, "fail_ingress", phase, ingress_interruptions=0, **fields)
 
 
-def release_ingress(decision: Decision) -> None:
+def release_ingress(decision: Decision, *, ask_guard: bool = True) -> None:
     """Give the lane back. That counts as neither a failure nor an interruption."""
-    _unclaim(decision, "release_ingress", decision.take("release_ingress"))
+    phase = (decision.take if ask_guard else decision.next_phase)("release_ingress")
+    _unclaim(decision, "release_ingress", phase)
 
 
 def interrupt(decision: Decision) -> None:

@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from itertools import filterfalse
 from threading import RLock
 from typing import Any
 
@@ -76,15 +75,17 @@ class MemoryCatalog:
         with self._lock:
             return list(self._stop_heads.values())
 
-    def first_due(self, now: int, *skipped: str) -> SessionRecord | None:
+    def first_due(self, now: int, after: tuple[int, str] | None = None) -> SessionRecord | None:
         with self._lock:
             by_age = self._pending_by_age
             if not by_age or (
                 self._pending_by_due[0][0] > now and not is_far_ahead(by_age[-1][0], now)
             ):
                 return None
-            due = (name for time, name, at in by_age if at <= now or is_far_ahead(time, now))
-            oldest = next(filterfalse(set(skipped).__contains__, due), None)
+            start = bisect_right(by_age, after, key=lambda entry: entry[:2]) if after else 0
+            later = (by_age[index] for index in range(start, len(by_age)))
+            due = (name for time, name, at in later if at <= now or is_far_ahead(time, now))
+            oldest = next(due, None)
             return None if oldest is None else self._listings[oldest].record
 
     def page(

@@ -47,12 +47,12 @@ _DROP = """
 _FIRST_DUE = """
     (
         SELECT record FROM {schema}.catalog
-        WHERE due <= $1 AND session_id <> ALL ($3::text[])
+        WHERE due <= $1 AND (-age, session_id) > ($2, $3)
             AND (SELECT due FROM {schema}.catalog WHERE due IS NOT NULL ORDER BY due LIMIT 1) <= $1
         ORDER BY -age, session_id LIMIT 1
     ) UNION ALL (
         SELECT record FROM {schema}.catalog
-        WHERE due IS NOT NULL AND -age > $2 AND session_id <> ALL ($3::text[])
+        WHERE due IS NOT NULL AND (-age, session_id) > ($4, $5)
         ORDER BY -age, session_id LIMIT 1
     ) LIMIT 1
 """
@@ -160,8 +160,9 @@ class PostgresCatalog:
         query = "SELECT stop_head FROM {schema}.catalog WHERE stop_head IS NOT NULL"
         return _select(self._database, StopRequest, query)
 
-    def first_due(self, now: int, *skipped: str) -> SessionRecord | None:
-        values = now, now + MAX_CLOCK_SKEW, list(skipped)
+    def first_due(self, now: int, after: tuple[int, str] | None = None) -> SessionRecord | None:
+        start: tuple[int, str] = after or _START
+        values = now, *start, *max(start, (now + MAX_CLOCK_SKEW + 1, ""))
         return next(iter(_select(self._database, SessionRecord, _FIRST_DUE, *values)), None)
 
     def page(

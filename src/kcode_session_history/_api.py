@@ -2,12 +2,12 @@
 
 from kcode_session_history.application.batch import Batch
 from kcode_session_history.application.object_data import ObjectStream, StoredObject
+from kcode_session_history.application.own_claims import CommandClaim
 from kcode_session_history.application.ports.blobs import Archive
 from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.application.services.queries import SessionView
 from kcode_session_history.application.services.summaries import Health, SessionSummary
 from kcode_session_history.application.session import Session
-from kcode_session_history.application.unit_of_work import CommandClaim
 from kcode_session_history.application.worker import (
     IngressError,
     IngressHandler,

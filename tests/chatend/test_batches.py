@@ -166,7 +166,6 @@ def test_more_tasks_than_threads_can_wait_for_a_batch(memory):
     assert len(asyncio.run(main()).boxes) == 80
 
 
-@pytest.mark.xfail(strict=True, reason="each task that waits for a batch takes up a pool thread")
 def test_tasks_that_wait_for_a_batch_do_not_hold_up_other_sessions(memory):
     async def main():
         history, begun = AsyncSessionHistory(memory), asyncio.Event()
@@ -186,7 +185,6 @@ def test_tasks_that_wait_for_a_batch_do_not_hold_up_other_sessions(memory):
     assert asyncio.run(main())
 
 
-@pytest.mark.xfail(strict=True, reason="AsyncBatch is listed and never imported")
 def test_the_async_module_has_each_name_that_it_lists():
     assert [name for name in aio.__all__ if not hasattr(aio, name)] == []
 
@@ -204,3 +202,19 @@ def test_a_cancelled_batch_writes_nothing_and_frees_the_handle(memory):
         return await session.create_box("Page", USER, "text")
 
     assert asyncio.run(main()) == 1
+
+
+def test_many_tasks_can_each_hold_one_batch_and_wait_for_another(memory):
+    async def main():
+        history = AsyncSessionHistory(memory)
+        shared = await history.create_session(effective_context_tokens=1000)
+
+        async def write():
+            own = await history.create_session(effective_context_tokens=1000)
+            async with own.batch(), shared.batch() as batch:
+                await batch.create_box("Page", USER, "text")
+
+        await asyncio.gather(*(write() for _ in range(150)))
+        return len(shared.state.boxes)
+
+    assert asyncio.run(main()) == 150

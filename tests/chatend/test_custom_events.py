@@ -79,3 +79,20 @@ def test_an_event_that_would_not_read_back_is_not_written(chat):
         with pytest.raises(InvalidInputError):
             chat.record(event)
     assert chat.state.next_id == 1
+
+
+def test_the_librarys_labels_are_refused():
+    with pytest.raises(InvalidInputError, match="library's own"):
+
+        class Mine(CustomEvent, label="session-history.batch"):
+            pass
+
+
+def test_an_error_in_upcast_is_typed():
+    class Newer(CustomEvent, label="rated", version=2):
+        @classmethod
+        def upcast(cls, data, version):
+            return data["missing"]
+
+    with pytest.raises(UnsupportedFormatError, match="upcast failed"):
+        Newer.from_note(Note(label="rated", value={}))

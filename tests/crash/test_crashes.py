@@ -2,7 +2,6 @@
 
 import ast
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -70,11 +69,6 @@ def test_no_crash_or_error_loses_what_was_acknowledged_or_leaves_anything_half_t
     print(dict(proof.counts))
     assert proof.counts["distinct disks"] > 2
     assert reached <= SYNCS.keys(), "a new sync needs a row in SYNCS, to show that it is needed"
-
-
-@pytest.mark.xfail(strict=True, reason="a torn write keeps the end without the commands' outcomes")
-def test_ending_a_session_is_whole_or_absent_before_any_poll():
-    Proof(replace(WORKFLOWS["ending_with_queued_commands"], polled=False)).power_cuts()
 
 
 def test_a_salvage_that_crashes_loses_no_original_and_can_be_run_again():

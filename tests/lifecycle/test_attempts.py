@@ -1,6 +1,7 @@
 """Every loop ends: what counts as an attempt, and when the next one is due."""
 
 import errno
+import time
 from asyncio import CancelledError
 from contextlib import ExitStack
 from datetime import timedelta
@@ -8,6 +9,7 @@ from datetime import timedelta
 import pytest
 
 from kcode_session_history import ConflictError, IngressWorker, RetryPolicy, StorageError
+from kcode_session_history.application import own_claims
 from kcode_session_history.testing import FakeClock, SimulatedDisk
 from tests.lifecycle.support import active, claimed, code_of, command, die, fail, pending
 
@@ -84,12 +86,12 @@ def test_an_error_whose_text_cannot_be_stored_whole_still_counts(history):
     assert len(failed.last_error) < 2000
 
 
-@pytest.mark.xfail(strict=True, reason="the claim stays held, and nothing tries again to end it")
-def test_a_command_is_retried_after_the_disk_was_full_as_its_block_ended():
-    def full(operation):
-        if operation.changes_disk:
-            raise OSError(errno.ENOSPC, "full")
+def full(operation):
+    if operation.changes_disk:
+        raise OSError(errno.ENOSPC, "full")
 
+
+def test_a_command_is_retried_after_the_disk_was_full_as_its_block_ended():
     disk = SimulatedDisk()
     with disk.open_history("/data") as history:
         turn = command(history, active(history))
@@ -159,3 +161,32 @@ def test_a_failure_dated_a_year_ahead_parks_nothing(history, open_history, clock
     assert (due(history), history.next_ingress().id) == ([turn.id], id)
     assert history.claim_command(turn.id).attempts == 3
     assert history.finish(id).session_id == id
+
+
+@pytest.mark.parametrize("work", ["command", "ingress"])
+def test_a_claim_that_a_full_disk_kept_is_freed_with_no_further_call(work, monkeypatch):
+    def fill_the_disk(*_):
+        outage.enter_context(disk.watching(full))
+
+    def attempt():
+        if work == "ingress":
+            IngressWorker(history, fill_the_disk).step()
+        with history.processing(turn.id):
+            fill_the_disk()
+
+    monkeypatch.setattr(own_claims, "RETRY_SECONDS", 0.01)
+    disk = SimulatedDisk()
+    with disk.open_history("/data") as history, disk.open_history("/data") as other:
+        turn, _ = command(history, active(history)), pending(history)
+        with pytest.raises(StorageError), ExitStack() as outage:
+            attempt()
+        deadline = time.monotonic() + 10
+        while not (other.next_ingress() and due(other)):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+def test_finish_does_not_wait_for_the_block_that_it_is_called_in(history):
+    turn = command(history, id := active(history))
+    with history.processing(turn.id), pytest.raises(ConflictError):
+        history.finish(id, timeout=3600)

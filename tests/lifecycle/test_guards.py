@@ -87,7 +87,6 @@ def test_a_guard_that_raises_changes_nothing(open_history):
         history.request_ingress(id)
 
 
-@pytest.mark.xfail(strict=True, reason="next_ingress lets the guard's error out")
 def test_a_guard_that_raises_on_one_session_does_not_keep_the_worker_from_the_others(clock):
     guards = {"start_ingress": lambda record: record.state["ok"]}
     with SessionHistory.in_memory(clock=clock, guards=guards) as history:
@@ -97,7 +96,6 @@ def test_a_guard_that_raises_on_one_session_does_not_keep_the_worker_from_the_ot
         assert IngressWorker(history, lambda job: None).step().session_id == allowed
 
 
-@pytest.mark.xfail(strict=True, reason="the library's own releases ask the user's guard")
 @pytest.mark.parametrize("how", ["close", "stop"])
 def test_a_guard_does_not_keep_a_shutdown_from_giving_the_lane_back(on_files, data, how):
     id = pending(on_files)
@@ -116,3 +114,18 @@ def test_a_guard_does_not_keep_a_shutdown_from_giving_the_lane_back(on_files, da
 def test_a_bad_guard_is_refused(guards):
     with pytest.raises(InvalidInputError, match="guard"):
         SessionHistory.in_memory(guards=guards)
+
+
+def test_a_refused_completion_does_not_run_the_handler_again():
+    with SessionHistory.in_memory(guards={"complete": lambda record: False}) as history:
+        id = pending(history)
+        IngressWorker(history, lambda job: None).step()
+        record = history.get(id)
+    assert (record.phase, record.ingress_failures[-1].code) == ("ingress_failed", "refused")
+
+
+def test_a_failure_that_a_guard_refuses_counts_as_an_interruption():
+    with SessionHistory.in_memory(guards={"fail_ingress": lambda record: False}) as history:
+        id = pending(history)
+        assert IngressWorker(history, lambda job: 1 / 0).step().error
+        assert history.get(id).ingress_interruptions == 1

@@ -85,7 +85,6 @@ def test_an_autonomous_session_whose_archive_failed_takes_commands_only_if_it_ta
     assert code_of(history.get_command(queued.id)) == "session_ended"
 
 
-@pytest.mark.xfail(strict=True, reason="an inherited kweb_committed event is taken as its own")
 def test_a_forks_receipt_does_not_name_its_sources_transaction(on_files):
     with on_files.open_session(id := claimed(on_files)) as session:
         last = session.record(KwebCommitted(transaction_id="tx-1", session_object_id="x"))

@@ -1,7 +1,9 @@
 """Writer lanes, `claim_timeout`, and what a history may do once it has lost a claim."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
+from threading import Event
 
 import pytest
 
@@ -128,7 +130,6 @@ def test_a_turn_that_was_taken_over_cannot_write_and_its_block_raises(timed, clo
     assert names(other, id) == ["Early", "Said"]
 
 
-@pytest.mark.xfail(strict=True, reason="open_session forgives a lost claim that has no block")
 def test_complete_command_raises_after_a_takeover_even_if_the_session_was_opened_since(
     timed, clock
 ):
@@ -194,3 +195,27 @@ def test_work_that_always_times_out_is_given_up(timed, clock):
 def test_a_bad_setting_is_refused(open_history, name, value):
     with pytest.raises(InvalidInputError, match=name):
         open_history(**{name: value})
+
+
+def test_a_handler_that_its_own_history_took_over_from_cannot_write(timed, clock):
+    history = timed()
+    id, begun, slow_is_done = pending(history), Event(), Event()
+
+    def take_over(job):
+        begun.set()
+        assert slow_is_done.wait(10)
+
+    def slow(job):
+        clock.advance(61)
+        results.append(pool.submit(IngressWorker(history, take_over).step))
+        assert begun.wait(10)
+        job.session.refresh()
+        job.session.create_box("Late", BoxOwner.USER, "text")
+
+    with ThreadPoolExecutor() as pool:
+        results = []
+        error = IngressWorker(history, slow).step().error
+        slow_is_done.set()
+    assert isinstance(error, ConflictError)
+    assert results[0].result().receipt
+    assert "Late" not in [box.name for box in history.read(id).state.boxes.values()]

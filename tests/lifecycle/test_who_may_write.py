@@ -111,7 +111,6 @@ def test_fit_works_on_a_failed_session(history):
     assert history.open_session(id).fit(4000).tokens_after <= 4000
 
 
-@pytest.mark.xfail(strict=True, reason="the note that holds the ID counts as content")
 def test_a_batch_with_an_id_may_find_nothing_to_fit_in_a_failed_session(on_files):
     session = on_files.open_session(failed(on_files))
     with session.batch("fit") as batch:
@@ -208,7 +207,6 @@ def test_only_a_turns_holder_completes_an_autonomous_session_under_it(history, o
     assert code_of(other.get_command(queued.id)) == "session_ended"
 
 
-@pytest.mark.xfail(strict=True, reason="every thread of a history counts as the turn's holder")
 def test_no_outcome_is_dropped_in_silence_when_another_thread_completes_the_session(on_files):
     turn = command(on_files, id := active(on_files, session_type="free-time"))
     with suppress(ConflictError), ThreadPoolExecutor() as pool:

@@ -98,6 +98,8 @@ def test_new_work_is_taken_once_the_lost_work_is_done(
     disconnect("history")
     with open_history("other").processing(command.id):
         pass
+    with pytest.raises(ConflictError):
+        history.complete_command(command.id)
     if by_upload:
         assert history.stage_object(session.id, b"data", media_type="text/plain") == "pending:1"
     else:

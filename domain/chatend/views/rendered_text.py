@@ -41,7 +41,7 @@ class _Run:
 
 
 @dataclass(frozen=True, slots=True)
-class _Layout:
+class _ToolGroup:
     """A layout's active boxes, in order, and the event at which they are all shown."""
 
     members: dict[BoxId, None]
@@ -55,7 +55,7 @@ class RenderedText(View):
         super().__init__(ledger)
         self._runs: list[_Run] = []
         self._texts: list[str] = []
-        self._groups: dict[str | None, _Layout] = {}
+        self._groups: dict[str | None, _ToolGroup] = {}
         self._size = 0
         self._hidden_size = 0
         self._stale_text = ""
@@ -144,8 +144,8 @@ class RenderedText(View):
     def _regroup(self, tool: str) -> list[EventId]:
         boxes = self.ledger.boxes
         members = dict.fromkeys(key for key in self.ledger.layouts[tool] if boxes[key].active)
-        old = self._groups.get(tool, _Layout({}, 0))
-        new = _Layout(members, min((boxes[key].occurrences[-1] for key in members), default=0))
+        old = self._groups.get(tool, _ToolGroup({}, 0))
+        new = _ToolGroup(members, min((boxes[key].occurrences[-1] for key in members), default=0))
         self._groups[tool] = new
         moved = (boxes[key].occurrences[-1] for key in old.members.keys() ^ members.keys())
         return [old.shown_at, new.shown_at, *moved]

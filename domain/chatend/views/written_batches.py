@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.events import (
+    BoxCreated,
     BoxDehydrated,
     BoxRehydrated,
     BoxSummarized,
@@ -51,6 +52,6 @@ class WrittenBatches(View):
 
 def only_reshapes(events: Sequence[Event]) -> bool:
     """Tell whether a batch adds no content: it hides, summarizes or restores boxes, or fails to."""
-    if not isinstance(events[0].kind, _RESHAPING):
+    if type(events[0].kind) is BoxCreated:  # The usual case is answered quickly.
         return False
     return all(isinstance(it.kind, _RESHAPING) or BatchEnded.found_in(it.kind) for it in events)

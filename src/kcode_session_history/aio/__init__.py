@@ -6,6 +6,7 @@ afterwards. A cancelled write may therefore have been made.
 
 from kcode_session_history.aio._async_history import AsyncSessionHistory
 from kcode_session_history.aio._async_session import (
+    AsyncBatch,
     AsyncObjectStream,
     AsyncSession,
     AsyncSummarizer,

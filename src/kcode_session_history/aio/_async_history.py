@@ -10,10 +10,10 @@ from typing import Self, Unpack
 from kcode_session_history.aio._async_session import AsyncObjectStream, AsyncSession
 from kcode_session_history.aio._bridge import Opening, Wrapper, opening_twin, twin
 from kcode_session_history.aio._threads import entered, in_waiting_thread
+from kcode_session_history.application.own_claims import CommandClaim
 from kcode_session_history.application.services.stop_requests import STOP_POLL_SECONDS
-from kcode_session_history.application.unit_of_work import CommandClaim
 from kcode_session_history.domain.checks import require_seconds
-from kcode_session_history.domain.control.records import StopRequest
+from kcode_session_history.domain.control.records import SessionRecord, StopRequest
 from kcode_session_history.wiring import SessionHistory, Settings
 
 
@@ -93,8 +93,12 @@ class AsyncSessionHistory(Wrapper[SessionHistory]):
     open_archive = opening_twin(SessionHistory.open_archive, AsyncObjectStream)
 
     def processing(self, command_id: str) -> AbstractAsyncContextManager[CommandClaim]:
-        """Claim a command for a block: complete it at the end, or give it back on an exception."""
+        """Claim a command for a block: complete it at the end, or fail it on an exception."""
         return entered(self.sync.processing(command_id))
+
+    def holding_ingress(self, claimed: SessionRecord) -> AbstractAsyncContextManager[None]:
+        """Work on a claimed session, and give it back if the block does not end the claim."""
+        return entered(self.sync.holding_ingress(claimed))
 
     async def wait_for_stop(self, id: str, timeout: float = math.inf) -> StopRequest | None:
         """Wait for a session to have a pending stop, from any process. On timeout give `None`."""

@@ -1,18 +1,20 @@
 """`AsyncSession`, and the streams of objects."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeAlias, TypeVar
 
-from kcode_session_history.aio._bridge import Wrapper, opening_twin, twin
+from kcode_session_history.aio._bridge import Wrapper, opening_twin, twin, writing_twin
 from kcode_session_history.aio._threads import (
     blocking,
     entered,
-    holding_a_batch,
     in_batch_thread,
     in_thread,
     in_waiting_thread,
 )
+from kcode_session_history.aio._turns import Turns
 from kcode_session_history.application.batch import Batch
 from kcode_session_history.application.event_writer import EventWriter, Time
 from kcode_session_history.application.object_data import ObjectStream
@@ -26,7 +28,7 @@ from kcode_session_history.domain.messages.fitting import FitResult
 from kcode_session_history.domain.messages.formats.dialects import MessageFormat
 from kcode_session_history.domain.messages.gauges import IMAGE_TOKENS
 
-W = TypeVar("W", Session, Batch)
+W = TypeVar("W", bound=Session | Batch)
 
 AsyncSummarizer: TypeAlias = Callable[[BoxState], Awaitable[str | None] | str | None]
 """Gives a box's summary, or `None` to hide it. A plain function runs in a worker thread."""
@@ -52,26 +54,32 @@ class AsyncObjectStream(Wrapper[ObjectStream]):
 class AsyncEventWriter(Wrapper[W]):
     """The calls that only write events, awaited."""
 
-    create_box = twin(EventWriter.create_box)
-    update_box = twin(EventWriter.update_box)
-    rename_box = twin(EventWriter.rename_box)
-    dehydrate_boxes = twin(EventWriter.dehydrate_boxes)
-    summarize_box = twin(EventWriter.summarize_box)
-    rehydrate_box = twin(EventWriter.rehydrate_box)
-    retire_box = twin(EventWriter.retire_box)
-    apply_box_representations = twin(EventWriter.apply_box_representations)
-    apply_tool_slots = twin(EventWriter.apply_tool_slots)
+    _summarizing = in_waiting_thread
 
-    add_messages = twin(EventWriter.add_messages)
-    pop_messages = twin(EventWriter.pop_messages)
-    record_usage = twin(EventWriter.record_usage)
-    pin_box = twin(EventWriter.pin_box)
+    def __init__(self, sync: W) -> None:
+        super().__init__(sync)
+        self.turns = Turns()
 
-    record = twin(EventWriter.record)
-    commit_events = twin(EventWriter.commit_events)
-    repair_unfinished_tools = twin(EventWriter.repair_unfinished_tools)
+    create_box = writing_twin(EventWriter.create_box)
+    update_box = writing_twin(EventWriter.update_box)
+    rename_box = writing_twin(EventWriter.rename_box)
+    dehydrate_boxes = writing_twin(EventWriter.dehydrate_boxes)
+    summarize_box = writing_twin(EventWriter.summarize_box)
+    rehydrate_box = writing_twin(EventWriter.rehydrate_box)
+    retire_box = writing_twin(EventWriter.retire_box)
+    apply_box_representations = writing_twin(EventWriter.apply_box_representations)
+    apply_tool_slots = writing_twin(EventWriter.apply_tool_slots)
 
-    allocate_pending_node = twin(EventWriter.allocate_pending_node)
+    add_messages = writing_twin(EventWriter.add_messages)
+    pop_messages = writing_twin(EventWriter.pop_messages)
+    record_usage = writing_twin(EventWriter.record_usage)
+    pin_box = writing_twin(EventWriter.pin_box)
+
+    record = writing_twin(EventWriter.record)
+    commit_events = writing_twin(EventWriter.commit_events)
+    repair_unfinished_tools = writing_twin(EventWriter.repair_unfinished_tools)
+
+    allocate_pending_node = writing_twin(EventWriter.allocate_pending_node)
 
     async def fit(
         self,
@@ -83,7 +91,7 @@ class AsyncEventWriter(Wrapper[W]):
         recorded_at: Time = None,
     ) -> FitResult:
         """Shorten boxes until the context is under a limit. The summarizer may be async."""
-        return await (in_waiting_thread if summarize else in_thread)(
+        call = partial(
             self.sync.fit,
             limit,
             format=format,
@@ -91,10 +99,16 @@ class AsyncEventWriter(Wrapper[W]):
             image_tokens=image_tokens,
             recorded_at=recorded_at,
         )
+        if summarize:
+            return await self._summarizing(call)
+        async with self.turns.next():
+            return await in_thread(call)
 
 
 class AsyncBatch(AsyncEventWriter[Batch]):
     """A `Batch` whose calls are awaited."""
+
+    _summarizing = in_batch_thread
 
     @property
     def is_repeat(self) -> bool:
@@ -130,20 +144,26 @@ class AsyncSession(AsyncEventWriter[Session]):
         """Whether the log has been ended."""
         return self.sync.is_sealed
 
-    stage_object = twin(Session.stage_object)
+    stage_object = writing_twin(Session.stage_object)
     read_object = twin(Session.read_object)
     open_object = opening_twin(Session.open_object, AsyncObjectStream)
 
-    seal = twin(Session.seal)
+    seal = writing_twin(Session.seal)
     archive_bytes = twin(Session.archive_bytes)
-    mark_completed = twin(Session.mark_completed)
-    configure_context = twin(Session.configure_context)
-    refresh = twin(Session.refresh)
-    close = twin(Session.close)
+    mark_completed = writing_twin(Session.mark_completed)
+    configure_context = writing_twin(Session.configure_context)
+    refresh = writing_twin(Session.refresh)
+    close = writing_twin(Session.close)
 
     @asynccontextmanager
     async def batch(self, idempotency_id: str | None = None) -> AsyncIterator[AsyncBatch]:
         """Collect the calls of an `async with` block into one atomic write, with one sync."""
-        async with entered(self.sync.batch(idempotency_id), in_batch_thread) as batch:
-            with holding_a_batch():
-                yield AsyncBatch(batch)
+        async with self.turns.for_batch(), entered(self.sync.batch(idempotency_id)) as batch:
+            yield AsyncBatch(batch)
+
+    async def __aexit__(self, *error: object) -> None:
+        try:
+            await self.close()
+        except asyncio.CancelledError:  # It came while we waited for another task's batch.
+            await in_waiting_thread(self.sync.close)
+            raise

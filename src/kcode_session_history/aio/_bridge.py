@@ -78,6 +78,20 @@ def twin(
     return call
 
 
+def writing_twin(
+    method: Callable[Concatenate[Any, P], T],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """Make the async form of a method that must wait for a handle's open batch."""
+
+    @wraps(method)
+    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        bound: Callable[P, T] = getattr(self.sync, method.__name__)
+        async with self.turns.next():
+            return await in_thread(bound, *args, **kwargs)
+
+    return call
+
+
 def opening_twin(
     method: Callable[Concatenate[Any, P], T], wrap: Callable[[T], W]
 ) -> Callable[Concatenate[Any, P], Opening[W]]:

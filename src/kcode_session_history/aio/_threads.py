@@ -2,16 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    asynccontextmanager,
-    contextmanager,
-    suppress,
-)
-from contextvars import ContextVar, copy_context
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
+from contextvars import copy_context
 from inspect import isawaitable
 from typing import Generic, ParamSpec, TypeVar
 
@@ -53,7 +47,7 @@ class Threads:
     async def __call__(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Make a call. However often the task is cancelled, it waits for the call to end."""
         job = _Job(lambda: call(*args, **kwargs))
-        (_pool_override.get() or self).submit(job.run)
+        self._executor.submit(job.run)
         try:
             await job
         except asyncio.CancelledError as cancelled:
@@ -61,10 +55,6 @@ class Threads:
         if job.error is not None:
             raise job.error
         return job.value
-
-    def submit(self, call: Callable[[], None]) -> None:
-        """Run a call that reports its own result."""
-        self._executor.submit(call)
 
     def _start(self) -> None:
         self._executor = ThreadPoolExecutor(_MAX_THREADS, "session-history")
@@ -74,34 +64,20 @@ in_thread = Threads()
 in_waiting_thread = Threads()
 """For calls that wait on a summarizer or on a running command, and must not hold up the rest."""
 in_batch_thread = Threads()
-"""For a task that has a batch open. Every thread of the other pools may be waiting for it."""
-_pool_override: ContextVar[Threads | None] = ContextVar("pool", default=None)
-
-
-@contextmanager
-def holding_a_batch() -> Iterator[None]:
-    """Send all of this task's calls to `in_batch_thread`."""
-    before = _pool_override.get()
-    _pool_override.set(in_batch_thread)
-    try:
-        yield
-    finally:
-        _pool_override.set(before)
+"""For a batch's summarizers. Each thread of `in_waiting_thread` may be waiting for that batch."""
 
 
 @asynccontextmanager
-async def entered(
-    manager: AbstractContextManager[T], leave: Threads = in_thread
-) -> AsyncIterator[T]:
+async def entered(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
     """Enter and leave a blocking context manager. Once entered it is left, even if cancelled."""
     stack = ExitStack()
     try:
         yield await in_thread(stack.enter_context, manager)
     except BaseException as error:
-        if not await leave(stack.__exit__, type(error), error, error.__traceback__):
+        if not await in_thread(stack.__exit__, type(error), error, error.__traceback__):
             raise
     else:
-        await leave(stack.close)
+        await in_thread(stack.close)
 
 
 def blocking(function: Callable[P, T | Awaitable[T]]) -> Callable[P, T]:

@@ -78,18 +78,16 @@ class IndexContract(Contract):
         stores.clock.advance(0.001)
         assert other.next_ingress() == record
 
-    def test_the_first_due_session_is_found_past_those_that_are_skipped(
-        self, stores: ContractSetup
-    ) -> None:
+    def test_the_first_due_session_is_found_past_a_position(self, stores: ContractSetup) -> None:
         history, ids = stores.history(store := stores.store()), []
         for key in "abc":
             ids.append(pending(history, key))
             stores.clock.advance(1)
-        first, second, third = ids
-        now = instant(stores.clock())
-        for skipped, due in (([], first), ([second], first), ([second, first], third)):
-            assert store.catalog.first_due(now, *skipped) == history.get(due)
-        assert store.catalog.first_due(now, *ids) is None
+        now, after = instant(stores.clock()), None
+        for record in map(history.get, ids):
+            assert store.catalog.first_due(now, after) == record
+            after = instant(record.updated_at), record.id
+        assert store.catalog.first_due(now, after) is None
 
     def test_a_failure_that_is_dated_far_ahead_is_due(self, stores: ContractSetup) -> None:
         history = stores.history(store := stores.store())
@@ -98,7 +96,7 @@ class IndexContract(Contract):
         earliest = instant(record.updated_at) - MAX_CLOCK_SKEW
         assert store.catalog.first_due(earliest) is None
         assert store.catalog.first_due(earliest - 1) == record
-        assert store.catalog.first_due(earliest - 1, failed) is None
+        assert store.catalog.first_due(earliest - 1, (instant(record.updated_at), failed)) is None
 
     def test_a_replay_finds_its_session_before_and_after_completion(
         self, stores: ContractSetup

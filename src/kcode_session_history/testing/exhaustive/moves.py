@@ -22,6 +22,13 @@ CLIENT = Actor("the client", "client")
 MAX_COMMANDS = 2
 
 _Decisions: TypeAlias = dict[str, Callable[[Decision], object]]
+_LOG_TRIGGERS = {
+    "write": "append",
+    "hide": "append",
+    "end the source": "terminate_source",
+    "mark the start of ingress": "start_ingress",
+    "seal": "seal",
+}
 _FAILURE = IngressFailure(stage="handler")
 
 
@@ -42,12 +49,6 @@ class Move(NamedTuple):
         return f"{self.actor.title}: {self.name}{subject}{ending}"
 
 
-def _to_log(decision: Decision, trigger: str) -> None:
-    if not advance(LogMachine, "sealed" if decision.sealed else "live", "append"):
-        raise ConflictError("the log is sealed")
-    decision.next_phase(trigger)
-
-
 def _enqueue(decision: Decision) -> None:
     name = f"command {len(decision.stored.commands) + 1}"
     commands.enqueue(decision, name, name, "message", None)
@@ -64,9 +65,9 @@ def _complete_stop(decision: Decision) -> None:
 
 
 _BY_ANYONE: _Decisions = {
-    "write": partial(_to_log, trigger="write"),
-    "hide": partial(_to_log, trigger="reshape"),
-    "seal": partial(_to_log, trigger="write"),
+    "write": partial(Decision.next_phase, trigger="write"),
+    "hide": partial(Decision.next_phase, trigger="reshape"),
+    "seal": partial(Decision.next_phase, trigger="write"),
     "checkpoint": partial(lifecycle.checkpoint, state={}),
     "request_ingress": lifecycle.request_ingress,
 }
@@ -79,6 +80,8 @@ _BY_CLIENT: _Decisions = {
 }
 _BY_WORKER: _Decisions = {
     **_BY_ANYONE,
+    "end the source": partial(Decision.next_phase, trigger="write"),
+    "mark the start of ingress": partial(Decision.next_phase, trigger="write"),
     "open_session": Decision.forget_finished_claim,
     "claimable_commands": commands.settle,
     "complete_stop": _complete_stop,
@@ -148,11 +151,13 @@ def _outcomes(
     after = before.changed_by(decision.changes) if decision.changes else before
     if decision.claim != actor.claim:
         after = after.replacing(actor, actor._replace(claim=decision.claim))
-    if move.name == "write":  # Each write opens a tool call, or closes the one that is open.
-        after = after._replace(call_open=not before.call_open)
-    elif move.name == "seal":
-        may_seal = advance(LogMachine, "live", "seal", calls_open=before.call_open)
-        yield move._replace(after=after._replace(sealed=True) if may_seal else None)
+    if trigger := _LOG_TRIGGERS.get(move.name):
+        stage = advance(LogMachine, before.stage, trigger, calls_open=before.call_open)
+        # Each write opens a tool call, or closes the one that is open.
+        call_open = before.call_open != (move.name == "write")
+        yield move._replace(
+            after=after._replace(stage=stage, call_open=call_open) if stage else None
+        )
         return
     yield move._replace(after=after)
     # On files, a crash can keep the first records of a write. Completion is one receipt, though.

@@ -15,6 +15,7 @@ from kcode_session_history.testing.exhaustive.situations import Actor, Situation
 
 _WAITING = (Phase.INGRESS_PENDING, Phase.INGRESS_FAILED)
 _ENDS_INGRESS = ("release_ingress", "fail_ingress", "fail_ingress for good")
+_MARKS = ("end the source", "mark the start of ingress")
 _ENDS_ATTEMPT = ("release_command", "fail_command", "complete_command")
 
 
@@ -42,7 +43,7 @@ def _has_lost(situation: Situation, actor: Actor) -> bool:
 def _writes(move: Move) -> Iterator[tuple[str, bool]]:
     """Check who may write. These must be accepted when they are allowed, too."""
     before, actor = move.before, move.actor
-    if move.name not in ("write", "seal", "hide", "checkpoint"):
+    if move.name not in ("write", "seal", "hide", "checkpoint", *_MARKS):
         return
     is_active, has_lost = before.phase is Phase.ACTIVE, _has_lost(before, actor)
     may_write = not has_lost if is_active else _has_claim(before, actor)
@@ -60,6 +61,8 @@ def _writes(move: Move) -> Iterator[tuple[str, bool]]:
         yield "anyone may hide boxes while a session waits or has failed", accepted == allowed
     elif move.name == "seal" and before.call_open:
         yield "a log is not sealed while a tool call is open", not accepted
+    elif move.name == "mark the start of ingress" and before.stage == "live":
+        yield "in a log, ingress starts only after the source has ended", not accepted
     elif is_active:
         yield "an active session takes writes, but not after a lost claim", accepted == may_write
     else:

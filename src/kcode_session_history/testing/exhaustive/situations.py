@@ -35,7 +35,8 @@ class Situation(NamedTuple):
     workers: tuple[Actor, ...]
     now: datetime
     rules: Rules
-    sealed: bool = False
+    stage: str = "live"
+    """The state of the log's machine."""
     call_open: bool = False
     """Whether the log has an unfinished tool call."""
 
@@ -43,6 +44,11 @@ class Situation(NamedTuple):
     def phase(self) -> Phase:
         """The session's phase."""
         return self.record.phase
+
+    @property
+    def sealed(self) -> bool:
+        """Whether the log has been ended."""
+        return self.stage == "sealed"
 
     @property
     def unfinished(self) -> list[SessionCommand]:
@@ -103,7 +109,7 @@ class Situation(NamedTuple):
             self.is_waiting(record.ingress_next_attempt_at),
             tuple(queue),
             any(stop.status is StopStatus.PENDING for stop in self.stops),
-            (self.sealed, self.call_open),
+            (self.stage, self.call_open),
             tuple(sorted(map(str, map(self.role_of, self.workers)))),
         )
 

@@ -68,6 +68,8 @@ class ModelSession:
     source_length: int | None = None
     lost: dict[int, str | None] = field(default_factory=dict)
     """The workers that have lost a claim, each with its command's ID, or `None` for the ingress."""
+    refused: set[tuple[int, str]] = field(default_factory=set)
+    """The workers that have tried to end a lost claim on a command, each with that command's ID."""
     log: ModelLog = field(default_factory=ModelLog)
     commands: list[ModelCommand] = field(default_factory=list)
     stops: list[ModelStop] = field(default_factory=list)
@@ -103,12 +105,13 @@ class ModelSession:
             need(worker in (self.holder, self.turn_holder), "the session has ended")
 
     def forgive(self, worker: int) -> None:
-        """Forget a worker's lost claim, if its work is over."""
+        """Forget a worker's lost claim, if its work is over and the worker knows of the loss."""
         waiting: list[str | None] = [it.id for it in self.unfinished()[:1]]
         if self.phase in ("ingress_pending", "ingress_in_progress"):
             waiting.append(None)
-        if worker in self.lost and self.lost[worker] not in waiting:
-            del self.lost[worker]
+        work = self.lost.get(worker)
+        if work not in waiting and (work is None or (worker, work) in self.refused):
+            self.lost.pop(worker, None)
 
     def hopeless(self) -> list[ModelCommand]:
         """List the commands that can never run again."""
@@ -144,6 +147,7 @@ class ModelSession:
         need((command.due_at or now) <= now, "it is waiting to be retried")
         self.settle()
         self.lost.pop(worker, None)
+        self.refused.discard((worker, command.id))
         command.status, command.holder, command.due_at = "processing", worker, None
         command.attempts += 1
 
@@ -163,7 +167,7 @@ class ModelSession:
         """Complete a command. A repeated call keeps the first outcome."""
         self._need_records()
         if command.status != "complete" or self.lost.get(worker) == command.id:
-            need(command.holder == worker, "this worker has not claimed it")
+            self._need_claim(command, worker)
             command.end(outcome)
 
     def request_stop(self, idempotency_id: str, scope: str | None) -> ModelStop:
@@ -186,8 +190,13 @@ class ModelSession:
 
     def _give_back(self, command: ModelCommand, worker: int) -> None:
         self._need_records()
-        need(command.holder == worker, "this worker has not claimed it")
+        self._need_claim(command, worker)
         command.status, command.holder = "pending", None
+
+    def _need_claim(self, command: ModelCommand, worker: int) -> None:
+        if self.lost.get(worker) == command.id:
+            self.refused.add((worker, command.id))
+        need(command.holder == worker, "this worker has not claimed it")
 
     def _default_scope(self) -> str:
         if self.phase == "active" and self.type in ("conversation", "telegram", "telegram-group"):
