@@ -51,6 +51,8 @@ class Backend:
         self.pricing = pricing
         self.archive = archive
         self.closed = False
+        self.streaming: set[tuple[str, int]] = set()
+        """The replies that this history is streaming, by session and first event."""
         self._ids = ids
 
     def now(self) -> datetime:

@@ -13,6 +13,7 @@ from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.views.written_batches import BatchEnded, WrittenBatches
 from kcode_session_history.domain.checks import require_idempotency_id, validating
 from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.domain.messages.fitting import Fitting
 
 T = TypeVar("T")
 
@@ -97,9 +98,9 @@ class Batch(EventWriter):
                 self._draft = draft.rewound(count)  # The block may catch the error and go on.
                 raise
 
-    def _ledger_to_summarize(self) -> Ledger | None:
+    def _ledger_to_summarize(self, fitting: Fitting) -> Ledger | None:
         ledger = self._open_draft().result()
-        if self._is_repeat:
+        if self._is_repeat or not fitting.has_work(ledger):
             return None
         self._log.check_gate("reshape")
         return ledger

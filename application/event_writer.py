@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypeAlias, TypeVar
 
+from pydantic import BaseModel
+
 from kcode_session_history.application.repositories.stored_log import StoredLog
+from kcode_session_history.domain.chatend import approvals
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.boxes import BoxContent, BoxOwner, BoxRepresentation
 from kcode_session_history.domain.chatend.custom import CustomEvent
@@ -14,17 +17,26 @@ from kcode_session_history.domain.chatend.events import Event, EventKind, Pendin
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.tool_slots import ToolSlotInput, apply_tool_slots
-from kcode_session_history.domain.errors import CapacityExceededError
+from kcode_session_history.domain.checks import require_count
+from kcode_session_history.domain.errors import CapacityExceededError, InvalidInputError
+from kcode_session_history.domain.messages import streamed_replies
 from kcode_session_history.domain.messages.adding import (
     add_messages,
     pop_messages,
     require_messages,
 )
-from kcode_session_history.domain.messages.fitting import FitResult, Fitting, Summaries, Summarizer
+from kcode_session_history.domain.messages.fitting import (
+    Compactor,
+    FitResult,
+    Fitting,
+    Summarizer,
+    undo_compaction,
+)
 from kcode_session_history.domain.messages.formats.dialects import MessageFormat
 from kcode_session_history.domain.messages.gauges import IMAGE_TOKENS
+from kcode_session_history.domain.messages.metering import read_usage
 from kcode_session_history.domain.messages.pins import pin
-from kcode_session_history.domain.messages.usage import add_receipt, read_usage
+from kcode_session_history.domain.messages.usage import add_receipt
 
 T = TypeVar("T")
 Time: TypeAlias = str | datetime | None
@@ -93,18 +105,19 @@ class EventWriter(ABC):
 
     def add_messages(
         self,
-        messages: Iterable[object],
+        messages: Iterable[object] | Mapping[str, Any] | BaseModel,
         *,
         format: MessageFormat | str,
         strict: bool = True,
         pinned: bool = False,
         recorded_at: Time = None,
     ) -> list[BoxId]:
-        """Add a box for each of a provider's messages, and track their tool calls.
+        """Add a box for each of a provider's messages, or of its whole response.
 
-        Without `strict`, any JSON is stored, and calls are tracked only where they match.
+        Tool calls are tracked. Without `strict`, any JSON is stored, and
+        only the calls and results that match are tracked.
         """
-        items = require_messages(messages)
+        items = require_messages(messages, format, strict=strict)
         return self._commit(
             lambda draft: add_messages(draft, items, format, strict=strict, pinned=pinned),
             recorded_at,
@@ -128,7 +141,7 @@ class EventWriter(ABC):
         `sent_at` is the last event that the request held. Give it if more than the reply followed.
         """
         now = self._log.backend.clock_text()
-        counts = read_usage(usage, model, self._log.ledger.pricing)
+        counts = read_usage(usage, model, self._log.ledger.pricing, self._log.backend.now())
         return self._commit(
             lambda draft: add_receipt(draft, counts, now, format, sent_at), recorded_at
         )
@@ -139,24 +152,54 @@ class EventWriter(ABC):
         *,
         format: MessageFormat | None = None,
         summarize: Summarizer | None = None,
+        compact: Compactor | None = None,
         image_tokens: int = IMAGE_TOKENS,
         recorded_at: Time = None,
     ) -> FitResult:
-        """Shorten boxes until the text, or the messages in a format, are under a limit in tokens.
+        """Bring the text, or the messages in a format, under a limit in tokens.
 
-        If nothing fits, no box changes: it records and raises a `CapacityExceededError`.
+        It cuts a new result that is too large, hides old results and media, and then folds the
+        oldest exchanges into a summary. If even what must stay is too large, nothing changes, and
+        it records and raises a `CapacityExceededError`.
         """
         fitting = Fitting(self._log.backend.clock_text(), limit, format, image_tokens)
-        summaries: Summaries = {}
-        if summarize is not None and (ledger := self._ledger_to_summarize()):
-            summaries = fitting.gather_summaries(ledger, summarize)
-        result = self._commit(lambda draft: fitting.decide(draft, summaries), recorded_at)
-        if result.tokens_after > result.limit:
-            raise CapacityExceededError(
-                f"the context needs at least {result.tokens_after} tokens, "
-                f"and the limit is {result.limit}"
-            )
-        return result
+        return self._fit(fitting, summarize, compact, recorded_at)
+
+    def compact(
+        self,
+        summarize: Compactor | None = None,
+        *,
+        keep_tokens: int,
+        format: MessageFormat | None = None,
+        recorded_at: Time = None,
+    ) -> FitResult:
+        """Fold all but the newest `keep_tokens` of the context into a summary, as `fit` would."""
+        now, keep = self._log.backend.clock_text(), require_count(keep_tokens, "keep_tokens")
+        return self._fit(
+            Fitting(now, None, format, IMAGE_TOKENS, keep), None, summarize, recorded_at
+        )
+
+    def undo_compaction(self, *, recorded_at: Time = None) -> EventId | None:
+        """Bring back what the newest compaction folded. If there is none, return `None`."""
+        return self._commit(undo_compaction, recorded_at)
+
+    def request_approval(self, call_id: str, *, recorded_at: Time = None) -> EventId | None:
+        """Make an open tool call wait for `approve` or `deny`, across restarts and repairs."""
+        return self._commit(
+            lambda draft: approvals.move(draft, call_id, "request_approval"), recorded_at
+        )
+
+    def approve(self, call_id: str, *, recorded_at: Time = None) -> EventId | None:
+        """Let a call that awaits approval be started."""
+        return self._commit(lambda draft: approvals.move(draft, call_id, "approve"), recorded_at)
+
+    def deny(self, call_id: str, reason: str = "", *, recorded_at: Time = None) -> EventId:
+        """Close a call that has not started. The model gets an error result with the reason."""
+        return self._commit(lambda draft: approvals.deny(draft, call_id, reason), recorded_at)
+
+    def start_tool_call(self, call_id: str, *, recorded_at: Time = None) -> EventId | None:
+        """Say that an approved call starts now, so that it is not run again after a crash."""
+        return self._commit(lambda draft: approvals.move(draft, call_id, "start"), recorded_at)
 
     def pin_box(self, box_id: BoxId, pinned: bool = True, *, recorded_at: Time = None) -> EventId:
         """Keep `fit` from shortening a box, or with `False` let it again."""
@@ -171,11 +214,18 @@ class EventWriter(ABC):
         events = _repeatable(events)
         self._commit(lambda draft: draft.add_events(events), "")
 
-    def repair_unfinished_tools(self, *, recorded_at: Time = None) -> list[EventId]:
-        """Close every open tool call as interrupted."""
+    def repair_unfinished_tools(
+        self, *, final: bool = False, recorded_at: Time = None
+    ) -> list[EventId]:
+        """Close each running tool call as interrupted, and keep a dead writer's streamed text.
+
+        Calls that await approval or their start stay open, unless `final` says that the session is
+        ending. Then they are denied, and a reply is ended even if it is still streaming.
+        """
         if self._log.sealed and not self._log.ledger.calls.all():
             return []
-        return self._commit(Draft.repair_unfinished_tools, recorded_at)
+        is_streaming = None if final else self._log.is_streaming
+        return self._commit(lambda draft: streamed_replies.repair(draft, is_streaming), recorded_at)
 
     def allocate_pending_node(self, *, recorded_at: Time = None) -> PendingId:
         """Reserve a temporary ID for a node of an outside database."""
@@ -186,8 +236,27 @@ class EventWriter(ABC):
         """Take all the events of a decision, or none. The decision may be made more than once."""
 
     @abstractmethod
-    def _ledger_to_summarize(self) -> Ledger | None:
-        """Return the state to make summaries of, or `None` if they would not be stored."""
+    def _ledger_to_summarize(self, fitting: Fitting) -> Ledger | None:
+        """Return the state to make summaries of, or `None` if none is needed or would be stored."""
+
+    def _fit(
+        self,
+        fitting: Fitting,
+        summarize: Summarizer | None,
+        compact: Compactor | None,
+        recorded_at: Time,
+    ) -> FitResult:
+        for function in (summarize, compact):
+            if function is not None and not callable(function):
+                raise InvalidInputError(
+                    f"a summarizer must be a function, not {type(function).__name__}"
+                )
+        if (summarize or compact) and (ledger := self._ledger_to_summarize(fitting)):
+            fitting.ask(ledger, summarize, compact)
+        result = self._commit(fitting.decide, recorded_at)
+        if isinstance(result, CapacityExceededError):
+            raise result
+        return result
 
     def _add(self, build: Callable[[], EventKind | CustomEvent], recorded_at: Time) -> EventId:
         return self._commit(lambda draft: draft.add(build()), recorded_at)

@@ -62,9 +62,13 @@ class WriteGate:
             else:  # It is a bare log, which has no lifecycle, or else its log will refuse.
                 yield self._checked(Permit(_TRIGGERS, Fence(0))), Fence()
 
+    def has_claim(self, session_id: str) -> bool:
+        """Tell whether this history has made a claim on a session."""
+        return self._work.claims.of_caller(session_id) is not None
+
     def admit(self, control: Control) -> Permit:
         """Return the permit for a new handle of a locked session, and forgive an old lost claim."""
-        if self._work.claims.of_caller(control.session_id):
+        if self.has_claim(control.session_id):
             work = self._work.begin(control)
             work.forgive()
             return self._permit(work.decision)

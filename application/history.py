@@ -56,7 +56,7 @@ class HistoryFacade:
         gate, finder = WriteGate(backend, controls, work), SessionFinder(backend, controls)
         self._logs = logs = LogCache(backend, controls, gate, cache_bytes)
         self._creation = CreationService(backend, controls, gate, logs)
-        self._forks = ForkService(backend, finder, self._creation)
+        self._forks = ForkService(backend, finder, self._creation, logs)
         self._queries = QueryService(backend, controls, finder, logs)
         self._listing = ListingService(backend, controls)
         self._ingress = IngressService(backend, controls, work)

@@ -9,6 +9,7 @@ from kcode_session_history.application.event_writer import EventWriter, Time
 from kcode_session_history.application.handle_lock import HandleLock
 from kcode_session_history.application.object_data import ObjectData, ObjectStream
 from kcode_session_history.application.repositories.stored_log import StoredLog
+from kcode_session_history.application.streaming_reply import StreamingReply
 from kcode_session_history.domain.chatend.aggregate import Chatend, LedgerLease
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.identifiers import PendingId
@@ -17,6 +18,8 @@ from kcode_session_history.domain.chatend.metadata import SessionKind
 from kcode_session_history.domain.chatend.objects import ObjectLocation
 from kcode_session_history.domain.chatend.read_only import DictView
 from kcode_session_history.domain.checks import coerce, require_count, require_text
+from kcode_session_history.domain.messages.fitting import Fitting
+from kcode_session_history.domain.messages.formats.dialects import MessageFormat, require_format
 
 T = TypeVar("T")
 
@@ -68,6 +71,13 @@ class Session(EventWriter):
         nothing is written either. Other threads' writes to this handle wait for the block to end.
         """
         return Batch(self._log, self._lock, idempotency_id)
+
+    def streaming_reply(self, *, format: MessageFormat) -> StreamingReply:
+        """Store a reply's text as it streams, inside a `with` block.
+
+        If the block ends before `finish`, the text so far becomes the assistant's message.
+        """
+        return StreamingReply(self._log, self._lock, require_format(format))
 
     def stage_object(
         self,
@@ -148,7 +158,9 @@ class Session(EventWriter):
             self._log.backend.require_open()
             return self._log.commit(decide, self._log.backend.time_text(recorded_at))
 
-    def _ledger_to_summarize(self) -> Ledger:
+    def _ledger_to_summarize(self, fitting: Fitting) -> Ledger | None:
+        if not fitting.has_work(self._log.ledger):
+            return None
         # A handle that cannot write must not pay for a summary.
         self._commit(lambda _: None, "")
         with self._using() as log:

@@ -286,7 +286,7 @@ def _prepare(session: Session) -> None:
             batch.record(SourceTerminated(reason="ingress requested"))
         if not state.history_ingress_started:
             batch.record(HistoryIngressStarted())
-        batch.repair_unfinished_tools()
+        batch.repair_unfinished_tools(final=True)
         if (size := state.ingress_context_limit) != state.active_context_limit:
             kind = SessionKind.HISTORY_INGRESS
             batch.record(SessionConfigured(kind=kind, effective_context_tokens=size))

@@ -1,34 +1,50 @@
 """Decides how many of a session's events a fork takes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kcode_session_history.domain.chatend.events import (
+    BoxCreated,
     Event,
     HistoryIngressStarted,
     SourceTerminated,
     ToolCompleted,
     ToolInvoked,
+    box_named_in,
 )
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.views.written_batches import BatchEnded
 from kcode_session_history.domain.control.records import Phase, SessionRecord
-from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE, box_named_in
+from kcode_session_history.domain.messages import media
+from kcode_session_history.domain.messages.streamed_replies import ReplyEnded
+from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE
 
 _INGRESS_MARKS = (SourceTerminated, HistoryIngressStarted)
 
 
-def extended(at: EventId, later: Iterable[Event]) -> EventId:
-    """Move a fork point over what belongs to its event: tool events, and the end of a batch."""
+def belonging(taken: Sequence[Event], later: Iterable[Event]) -> Iterator[Event]:
+    """Yield the later events that belong to some taken ones, such as a message's media."""
+    needed = max(map(_last_object, taken), default=0)
     for event in later:
-        kind = event.kind
-        if isinstance(kind, ToolInvoked | ToolCompleted) and kind.tool_instance == TOOL_INSTANCE:
-            pointer = kind.arguments if isinstance(kind, ToolInvoked) else kind.outcome
-            if box_named_in(pointer) is None:
-                break
-        elif (batch := BatchEnded.found_in(kind)) is None or batch.first_event > at:
-            break
-        at = event.id
-    return at
+        if event.id > needed and not _follows_on(event):
+            return
+        needed = max(needed, _last_object(event))
+        yield event
+
+
+def _last_object(event: Event) -> EventId:
+    if type(kind := event.kind) is not BoxCreated or kind.content.metadata is None:
+        return 0
+    return max((name.number for name, *_ in media.references(kind.content)), default=0)
+
+
+def _follows_on(event: Event) -> bool:
+    """Tell whether an event is a message's tool event, or the end of its stream or its batch."""
+    kind = event.kind
+    if isinstance(kind, ToolInvoked | ToolCompleted) and kind.tool_instance == TOOL_INSTANCE:
+        pointer = kind.arguments if isinstance(kind, ToolInvoked) else kind.outcome
+        return box_named_in(pointer) is not None
+    batch = BatchEnded.found_in(kind)
+    return bool(batch.first_event < event.id if batch else ReplyEnded.found_in(kind))
 
 
 def before_ingress(events: Sequence[Event], record: SessionRecord | None) -> EventId:

@@ -2,8 +2,10 @@
 
 How it works
 ------------
-Six machines describe a session: its lifecycle, its completion, its log, and each of its commands,
-stops and boxes. A machine has no callbacks. Its guards only read booleans, which we call *facts*.
+Seven machines describe a session: its lifecycle, its completion, its log, and each of its commands,
+stops, boxes and tool calls.
+
+A machine has no callbacks. Its guards only read booleans, which we call *facts*.
 Code that wants to do something names a trigger, and the machine answers with the next state or
 with a refusal. Where a trigger has two transitions from one state, the first whose guards hold is
 taken.
@@ -176,6 +178,23 @@ class BoxMachine(StateMachine):
     retire = retired.from_(hydrated, dehydrated, summarized)
 
 
+class ToolCallMachine(StateMachine):
+    """A tool call. It counts as running from the start, unless somebody asks for its approval."""
+
+    running = State(initial=True)
+    awaiting_approval = State()
+    approved = State()
+    closed = State(final=True)
+
+    request_approval = awaiting_approval.from_(running, awaiting_approval)
+    approve = approved.from_(awaiting_approval, approved)
+    deny = closed.from_(awaiting_approval, approved)
+    start = running.from_(approved, running)
+    add_result = closed.from_(running, approved)
+    # Only a call that may have been cut short is repaired. The others can still be carried out.
+    repair = running.to(closed)
+
+
 MACHINES: dict[str, type[StateMachine]] = {
     "lifecycle": LifecycleMachine,
     "completion": CompletionMachine,
@@ -183,6 +202,7 @@ MACHINES: dict[str, type[StateMachine]] = {
     "command": CommandMachine,
     "stop": StopMachine,
     "box": BoxMachine,
+    "tool-call": ToolCallMachine,
 }
 """Every machine, by its name."""
 

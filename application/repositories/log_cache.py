@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.gate import WriteGate
+from kcode_session_history.application.media_cache import MediaCache, SessionMedia
 from kcode_session_history.application.ports.streams import LogInfo
 from kcode_session_history.application.repositories.controls import ControlRepository
+from kcode_session_history.application.repositories.finder import SessionFinder
 from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
@@ -45,10 +47,17 @@ class LogCache:
         self._backend = backend
         self._controls = controls
         self._gate = gate
+        self._media = MediaCache(backend, SessionFinder(backend, controls), capacity)
         self._capacity = capacity
         self._weight = 0
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._lock = Lock()
+
+    def new_ledger(self, metadata: SessionMetadata) -> Ledger:
+        """Make an empty ledger that can price its receipts and read its objects."""
+        return Ledger(
+            metadata, self._backend.pricing, SessionMedia(self._media, metadata.session_id)
+        )
 
     def take(self, metadata: SessionMetadata, replayed: Ledger | None = None) -> StoredLog:
         """Return an up-to-date log. Its header must match the metadata.
@@ -56,7 +65,7 @@ class LogCache:
         A caller that has just created the log can pass its ledger as `replayed` to skip the replay.
         """
         if replayed:
-            return StoredLog(self._backend, self._gate, metadata, replayed)
+            return StoredLog(self._backend, self._gate, replayed, is_replayed=True)
         log = self._take(metadata)
         if log.header.created_at != metadata.created_at:
             raise InvalidInputError(
@@ -109,6 +118,7 @@ class LogCache:
 
     def clear(self) -> None:
         """Empty the cache."""
+        self._media.clear()
         with self._lock:
             self._entries.clear()
             self._weight = 0
@@ -122,7 +132,7 @@ class LogCache:
             with suppress(ConflictError, CorruptionError):
                 if _bring_up_to_date(entry):
                     return entry.log
-        return StoredLog(self._backend, self._gate, metadata)
+        return StoredLog(self._backend, self._gate, self.new_ledger(metadata))
 
 
 def _bring_up_to_date(entry: _Entry) -> bool:

@@ -19,9 +19,8 @@ from kcode_session_history.domain.chatend.events import (
     PendingKind,
     allocates_object,
 )
-from kcode_session_history.domain.chatend.identifiers import PendingId
+from kcode_session_history.domain.chatend.identifiers import EventId, PendingId
 from kcode_session_history.domain.chatend.ledger import Ledger
-from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.chatend.objects import (
     MAX_OBJECT_BYTES,
     ObjectLocation,
@@ -29,6 +28,7 @@ from kcode_session_history.domain.chatend.objects import (
 )
 from kcode_session_history.domain.chatend.views.written_batches import only_reshapes
 from kcode_session_history.domain.checks import require_filled, require_record_size, validating
+from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.errors import (
     ConflictError,
     CorruptionError,
@@ -38,6 +38,7 @@ from kcode_session_history.domain.errors import (
 )
 from kcode_session_history.domain.json_values import freeze
 from kcode_session_history.domain.machines import LogMachine, advance
+from kcode_session_history.domain.messages.streamed_replies import ReplyStarted, StreamedText
 from kcode_session_history.domain.values import unchecked
 
 T = TypeVar("T")
@@ -50,15 +51,12 @@ class StoredLog:
     """A replayed log and its objects. One thread uses it at a time."""
 
     def __init__(
-        self,
-        backend: Backend,
-        gate: WriteGate,
-        metadata: SessionMetadata,
-        replayed: Ledger | None = None,
+        self, backend: Backend, gate: WriteGate, ledger: Ledger, *, is_replayed: bool = False
     ) -> None:
-        """Replay a stored log, unless its maker already has and brings the result."""
+        """Replay a stored log into an empty ledger, unless its maker has done that already."""
         self.backend = backend
-        self.id = metadata.session_id
+        self.ledger = ledger
+        self.id = ledger.metadata.session_id
         self.objects: dict[PendingId, ObjectLocation] = {}
         self.sealed = False
         self.reusable = True
@@ -67,9 +65,9 @@ class StoredLog:
         self._gate = gate
         self._object_bytes = 0
         self._failure: SyncFailedError | None = None
-        blank = Ledger(metadata, backend.pricing)
         with backend.store.lock(self.id):
-            self.ledger = ledger = replayed or backend.log.load(self.id, blank.apply)
+            if not is_replayed:
+                backend.log.load(self.id, ledger.apply)
             allocations = (ledger.events[pending_id.number - 1] for pending_id in ledger.pending)
             self._add_objects(self._locate_objects(allocations))
             info = backend.store.logs.info(self.id)
@@ -95,7 +93,7 @@ class StoredLog:
         if draft.events:
             self._require_writable()
             try:
-                self._save(draft.events)
+                self._save_draft(draft)
             except NotFoundError:
                 self.info()  # It says that the session is complete.
                 raise
@@ -110,7 +108,7 @@ class StoredLog:
             try:
                 result = decide(draft)
                 if draft.events:
-                    self._save(draft.events)
+                    self._save_draft(draft)
             except (ConflictError, NotFoundError, InvalidInputError):
                 # A refusal, like a decision to do nothing, only counts if it saw the latest state.
                 if self._catch_up(uploads_only=True):
@@ -170,6 +168,16 @@ class StoredLog:
         self._add_objects(located)
         return pending_id
 
+    def is_streaming(self, start: ReplyStarted, started_at: EventId) -> bool:
+        """Tell whether the writer of a streamed reply is still at work."""
+        if start.session_id != self.id:  # A fork has copied it.
+            return False
+        holder = self.backend.claimant_status(start.writer)
+        if holder is Holder.US:
+            return (self.id, started_at) in self.backend.streaming
+        # A writer that lives on has still lost the reply if its turn is ours now.
+        return holder.alive and not self._gate.has_claim(self.id)
+
     def check_gate(self, trigger: str) -> None:
         """Raise `ConflictError` unless this history may write to the log now."""
         self._require_writable()
@@ -207,9 +215,11 @@ class StoredLog:
         while not self.sealed:
             self.check_gate("write")
             calls = self.ledger.calls.all()
-            if not advance(LogMachine, self.ledger.stage, "seal", calls_open=bool(calls)):
+            is_open = bool(calls or self.ledger.view(StreamedText).start)
+            if not advance(LogMachine, self.ledger.stage, "seal", calls_open=is_open):
+                subject = f"the call to {calls[0].tool_name!r}" if calls else "a streamed reply"
                 raise ConflictError(
-                    f"cannot seal: the call to {calls[0].tool_name!r} is unfinished; "
+                    f"cannot seal: {subject} is unfinished; "
                     "complete it, or call repair_unfinished_tools()"
                 )
             self.verify_objects()
@@ -249,6 +259,22 @@ class StoredLog:
         self.backend.require_writable()
         if not advance(LogMachine, "sealed" if self.sealed else self.ledger.stage, "append"):
             raise ConflictError(f"session {self.id} is sealed")
+
+    def _save_draft(self, draft: Draft) -> None:
+        if not draft.objects:
+            return self._save(draft.events)
+        check_room(sum(len(it.data) for it in draft.objects.values()), self._room())
+        with self._gate.passing(self.id, "write") as (self.permit, _):
+            # An object takes the place of any at its position, so that must be ours.
+            if self.info().length != self.length:
+                raise self._outdated_error()
+            for event_id, (data, media_type, name) in draft.objects.items():
+                name, chunks = name or f"object-{event_id}", chunks_of(data, len(data))
+                with self.backend.store.objects.stage(self.id, chunks, name, media_type) as staged:
+                    self._write(staged.place, event_id, name)
+            located = self._locate_objects(draft.events)
+            self._save(draft.events)
+        return self._add_objects(located)
 
     def _save(self, events: list[Event], upload_name: str | None = None) -> None:
         entries = [(self.id, event, upload_name) for event in events]

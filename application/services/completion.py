@@ -12,7 +12,6 @@ from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.application.services.ingress import IngressService, require_claimed
 from kcode_session_history.application.unit_of_work import WorkFactory
-from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import KwebCommitted, PendingKind
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.checks import (
@@ -34,6 +33,7 @@ from kcode_session_history.domain.control.records import (
 from kcode_session_history.domain.control.state import Key
 from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.json_values import freeze
+from kcode_session_history.domain.messages import streamed_replies
 
 _TURN_POLL_SECONDS = 0.005
 _MAX_INDEXED_COMMANDS = 1_000_000  # More IDs would not fit into a receipt.
@@ -158,7 +158,10 @@ class CompletionService:
         while not log.sealed:
             length = log.length
             try:
-                log.commit(Draft.repair_unfinished_tools, self._backend.time_text(None))
+                log.commit(
+                    partial(streamed_replies.repair, is_streaming=None),
+                    self._backend.time_text(None),
+                )
                 log.seal()
             except ConflictError:
                 log.refresh()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from eventsourcing.persistence import StoredEvent
@@ -12,7 +13,8 @@ from pydantic_core import to_json
 
 from kcode_session_history.application.backend import Backend, require_uuid
 from kcode_session_history.application.gate import Permit, WriteGate
-from kcode_session_history.application.object_data import ObjectSource
+from kcode_session_history.application.object_data import ObjectSource, StoredObject
+from kcode_session_history.application.ports.blobs import ObjectInfo
 from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.application.repositories.controls import (
     CompletedError,
@@ -24,7 +26,7 @@ from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.boxes import BoxOwner
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import Event
-from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.chatend.identifiers import EventId, PendingId
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import (
     SessionKind,
@@ -32,6 +34,7 @@ from kcode_session_history.domain.chatend.metadata import (
     kind_of,
     type_of,
 )
+from kcode_session_history.domain.chatend.objects import NewObject
 from kcode_session_history.domain.checks import (
     check_storable,
     coerce,
@@ -79,17 +82,28 @@ class CreationService:
         channel: object = None,
         created_at: str | datetime | None = None,
         events: Iterable[Event] = (),
+        objects: Mapping[PendingId, StoredObject] | None = None,
     ) -> Session:
         """Make an active session with a new ID, and open it.
 
-        `events` are numbered from 1. The session appears with all of them, or not at all.
+        `events` are numbered from 1. `objects` has the data of those that allocate an object. The
+        session appears with all of them, or not at all.
         """
         metadata = self._new_metadata(kind, effective_context_tokens, channel, created_at)
         state = checkpoints.first_state(metadata, type_of(metadata.kind), {})
-        draft = Draft(Ledger(metadata, self._backend.pricing), metadata.created_at)
+        draft = Draft(self._logs.new_ledger(metadata), metadata.created_at)
         if events := require_list(events, "events"):
-            draft.add_events(events)
-        self.create("start", metadata, state, self._encoded(draft))
+            given = {} if objects is None else require_mapping(objects, "objects")
+            draft.add_events(
+                events, {PendingId(name).number: _new_object(it) for name, it in given.items()}
+            )
+        sources = {
+            event_id: ObjectSource(
+                partial(iter, [data]), ObjectInfo(name or "", media_type, len(data))
+            )
+            for event_id, (data, media_type, name) in draft.objects.items()
+        }
+        self.create("start", metadata, state, self._encoded(draft), sources)
         return self.open(metadata, draft.ledger.apply(draft.events) if events else None)
 
     @validating
@@ -299,6 +313,16 @@ class CreationService:
         if self._controls.receipt(session_id):
             return refusal(session_id, Phase.COMPLETE, "open_session")
         return NotFoundError(f"session {session_id} does not exist")
+
+
+def _new_object(given: StoredObject) -> NewObject:
+    if not (isinstance(given, StoredObject) and isinstance(given.data, bytes)):
+        raise InvalidInputError("each of objects must be a StoredObject with bytes")
+    return NewObject(
+        given.data,
+        require_filled(given.media_type, "media_type"),
+        require_filled(given.file_name, "file_name"),
+    )
 
 
 def _intent(requested_at: str, minutes: float | None, prompt: str | None) -> dict[str, Any]:

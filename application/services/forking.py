@@ -15,12 +15,12 @@ from kcode_session_history.application.repositories.finder import (
     LiveSession,
     SessionFinder,
 )
+from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.services.creation import CreationService
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain import fork_point
 from kcode_session_history.domain.chatend.events import PendingKind
 from kcode_session_history.domain.chatend.identifiers import EventId, PendingId
-from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionMetadata, type_of
 from kcode_session_history.domain.checks import require_count, validating
 from kcode_session_history.domain.control import checkpoints
@@ -37,13 +37,14 @@ class ForkService:
     _backend: Backend
     _finder: SessionFinder
     _creation: CreationService
+    _logs: LogCache
 
     @validating
     def fork(self, id: str, *, at: EventId | None = None) -> Session:
         """Make an independent, active session with events 1 to `at`, and their objects.
 
         By default it takes the whole conversation, but not its ingress. `at` moves forward over a
-        message's tool events, so that the two stay together.
+        message's tool events and media, so that they stay together.
 
         It has no commands or stops. In every phase, its record's `state["forkedFrom"]` has the
         source's `sessionId` and the last `eventId` that they share.
@@ -65,9 +66,11 @@ class ForkService:
             events = list(map(decode, stored))
             del events[fork_point.before_ingress(events, source.last_record) :]
         else:
-            with suppress(*DAMAGE):  # The events that are not copied need not be readable.
-                at = fork_point.extended(at, map(decode, islice(stored, at, None)))
             events = list(map(decode, islice(stored, at)))
+            with suppress(*DAMAGE):  # The events that are not copied need not be readable.
+                events.extend(
+                    fork_point.belonging(events[:], map(decode, islice(stored, at, None)))
+                )
         # What the source was given need not pass today's rules for new values.
         metadata = _trusted_metadata(
             backend.new_id(),
@@ -82,7 +85,7 @@ class ForkService:
             for position, event in enumerate(islice(stored, len(events)), 1)
         ]
         # Everything is checked first, so that a damaged source leaves nothing behind.
-        ledger = Ledger(metadata, backend.pricing).apply(events)
+        ledger = self._logs.new_ledger(metadata).apply(events)
         staged = (name for name, kind in ledger.pending.items() if kind is PendingKind.OBJECT)
         objects = {name.number: self._object(source, name) for name in staged}
         for read, _ in objects.values():

@@ -19,7 +19,6 @@ from kcode_session_history.application.repositories.finder import (
 from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.domain.chatend.aggregate import Chatend, LedgerLease
 from kcode_session_history.domain.chatend.events import Event
-from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.projection import ContextProjection
 from kcode_session_history.domain.checks import require_id
 from kcode_session_history.domain.control.records import SessionCommand, SessionRecord, StopRequest
@@ -105,5 +104,5 @@ class QueryService:
         events = tuple(map(self._backend.codecs.log.to_domain_event, stored or ()))
         if stored is None or metadata is None:
             return SessionView(record, events)
-        state = Chatend(Ledger(metadata, self._backend.pricing).apply(events))
+        state = Chatend(self._logs.new_ledger(metadata).apply(events))
         return SessionView(record, events, state, state.projection())

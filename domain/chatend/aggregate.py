@@ -5,10 +5,9 @@ read a `Chatend`; they write through a `Session`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.boxes import (
@@ -32,6 +31,7 @@ from kcode_session_history.domain.chatend.tokens import (
     context_limit,
 )
 from kcode_session_history.domain.chatend.tool_slots import ToolState, tool_state
+from kcode_session_history.domain.chatend.views.folds import Folds
 from kcode_session_history.domain.chatend.views.notes import NoteIndex
 from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
 from kcode_session_history.domain.chatend.views.written_batches import WrittenBatches
@@ -44,9 +44,20 @@ from kcode_session_history.domain.checks import (
     validating,
 )
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
-from kcode_session_history.domain.messages import export, packing
-from kcode_session_history.domain.messages.formats.dialects import MessageFormat, require_format
+from kcode_session_history.domain.json_values import thaw
+from kcode_session_history.domain.messages import media, recall
+from kcode_session_history.domain.messages.added_messages import AddedMessages, newest
+from kcode_session_history.domain.messages.entries import Entry
+from kcode_session_history.domain.messages.export import Export, handed_out
+from kcode_session_history.domain.messages.formats.dialects import (
+    DIALECTS,
+    MessageFormat,
+    require_format,
+)
+from kcode_session_history.domain.messages.open_calls import ToolCall, open_calls
+from kcode_session_history.domain.messages.streamed_replies import StreamedText
 from kcode_session_history.domain.messages.transcript import Transcript
+from kcode_session_history.domain.messages.unpacking import added_message, message_of
 
 E = TypeVar("E", bound=CustomEvent)
 
@@ -159,7 +170,29 @@ class Chatend:
     def message_format(self) -> MessageFormat | None:
         """The format of the newest active message, or `None`."""
         with (ledger := self._ledger).lock:
-            return ledger.view(Transcript).newest_format()
+            boxes = (box for box in reversed(ledger.boxes.values()) if box.active)
+            message = next(filter(None, (message_of(ledger, box) for box in boxes)), None)
+        return (
+            cast(MessageFormat, message.format) if message and message.format in DIALECTS else None
+        )
+
+    @property
+    def draft(self) -> str | None:
+        """The text so far of the reply that is being streamed, or `None`."""
+        with (ledger := self._ledger).lock:
+            return ledger.view(StreamedText).text
+
+    @property
+    def summary(self) -> str | None:
+        """What the model is shown in place of the folded boxes, or `None` if there are none."""
+        fold = self._ledger.view(Folds).current
+        return fold.text if fold else None
+
+    @property
+    def folded_boxes(self) -> list[BoxId]:
+        """The boxes that compaction has folded, in ascending order."""
+        with (ledger := self._ledger).lock:
+            return sorted(ledger.view(Folds).exchanges)
 
     def event(self, event_id: EventId) -> Event | None:
         """Get an event, or `None`."""
@@ -211,27 +244,37 @@ class Chatend:
             return ledger.view(RenderedText).status(self._now())
 
     def messages(self, format: MessageFormat) -> list[Any]:
-        """Give the context as a provider's messages. A call is only there with its result."""
+        """Return the context as a provider's messages, with all that it would refuse mended."""
         with (ledger := self._ledger).lock:
-            return export.Export(ledger.view(Transcript), require_format(format)).messages()
+            messages = Export(
+                ledger.view(Transcript).conversation(), require_format(format)
+            ).messages()
+        return handed_out(messages, ledger.objects)
 
     def request(self, format: MessageFormat) -> dict[str, Any]:
-        """Give `messages` as keywords for the provider's SDK, with Anthropic's `system` apart."""
-        return export.request(self.messages(format), format)
+        """Return `messages` as keywords for the provider's SDK, with Anthropic's `system` apart."""
+        return DIALECTS[require_format(format)].request(self.messages(format))
 
-    def stored_messages(self, last: int | None = None) -> list[Any]:
-        """Give the active messages, or the last few, as shown: none converted, none left out."""
-        with (ledger := self._ledger).lock:
-            return ledger.view(Transcript).items(
-                None if last is None else require_count(last, "last")
-            )
+    def stored_messages(self, last: int | None = None, *, fitted: bool = False) -> list[Any]:
+        """Return the messages as they were added: all that are active, or the last few.
 
-    def stored_message_ids(self, last: int | None = None) -> list[BoxId]:
-        """List the box of each of `stored_messages`."""
+        With `fitted`, they are as `fit` has left them: some are shortened, and a summary stands in
+        place of the folded ones. Either way, none is converted or mended.
+        """
+        last = None if last is None else require_count(last, "last")
         with (ledger := self._ledger).lock:
-            return ledger.view(Transcript).box_ids(
-                None if last is None else require_count(last, "last")
-            )
+            if not fitted:
+                return ledger.view(AddedMessages).items(last)
+            items = [thaw(entry.item) for _, entry in self._fitted(last)]
+        return media.restore(items, ledger.objects)
+
+    def stored_message_ids(self, last: int | None = None, *, fitted: bool = False) -> list[BoxId]:
+        """List the box of each of `stored_messages`. A summary has the ID of its compaction."""
+        last = None if last is None else require_count(last, "last")
+        with (ledger := self._ledger).lock:
+            if fitted:
+                return [box_id for box_id, _ in self._fitted(last)]
+            return ledger.view(AddedMessages).box_ids(last)
 
     def added_message(self, box_id: BoxId) -> Any:
         """Return the message that a box was made from, even if it was changed or retired since."""
@@ -239,11 +282,24 @@ class Chatend:
         if (
             event
             and isinstance(event.kind, BoxCreated)
-            and (record := packing.record_of(event.kind.content))
+            and (message := added_message(box_id, event.kind.content))
         ):
-            with suppress(ValueError):
-                return packing.unpack(event.kind.content.text, record)[1]
+            return media.restore([thaw(message.item)], self._ledger.objects)[0]
         raise NotFoundError(f"box {box_id} was not made from a message")
+
+    def tool_calls(self) -> list[ToolCall]:
+        """List the tool calls that have no result yet, with their arguments and their status."""
+        with (ledger := self._ledger).lock:
+            return open_calls(ledger)
+
+    def recall_tool(self, format: MessageFormat) -> dict[str, Any]:
+        """Define the tool `recall`, with which the model reads what it no longer sees."""
+        return recall.tool_definition(require_format(format))
+
+    def recall(self, arguments: Mapping[str, Any] | str) -> str:
+        """Answer a call of that tool: `{"box": 12}` or `{"query": "some words"}`."""
+        with (ledger := self._ledger).lock:
+            return recall.recall(ledger, arguments)
 
     def projection_with_new_boxes(
         self,
@@ -310,6 +366,14 @@ class Chatend:
     @property
     def _ledger(self) -> Ledger:
         return self._lease.get()
+
+    def _fitted(self, last: int | None) -> Iterable[tuple[BoxId, Entry]]:
+        transcript, fold = self._ledger.view(Transcript), self._ledger.view(Folds).current
+        entries = [it for it in transcript.with_summary() if it.format or it is transcript.summary]
+        return (
+            (fold.event_id if fold and it is transcript.summary else it.box_id, it)
+            for it in newest(entries, last)
+        )
 
     def _now(self) -> str:
         if self._clock:

@@ -1,9 +1,10 @@
 """Provider usage and cost, summed over receipts of every age."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from datetime import datetime
+from typing import Any, NamedTuple, TypeAlias
 
 from kcode_session_history.domain.chatend.events import Event, ProviderReceipt
 from kcode_session_history.domain.checks import require_text
@@ -13,12 +14,14 @@ from kcode_session_history.domain.values import MAX_COUNT, Count, Json, Text, Va
 
 @value(camel=True)
 class ProviderTokenUsage(Value):
-    """One call's tokens. No token is counted twice: `input_tokens` leaves out the cached ones."""
+    """One call's tokens. The first four counts do not overlap."""
 
     input_tokens: Count = 0
     cached_input_tokens: Count = 0
     thinking_tokens: Count = 0
     output_tokens: Count = 0
+    cache_write_tokens: Count = 0
+    """How many of `input_tokens` were written to the prompt cache, which has a price of its own."""
 
 
 @value()
@@ -58,12 +61,28 @@ class ProviderCostSummary(Value):
     unpriced_provider_calls: int
 
 
+class BilledPass(NamedTuple):
+    """One run of a model within a call. A call that uses the server's tools may have several."""
+
+    model: str
+    tokens: ProviderTokenUsage
+    long_cache_write_tokens: int = 0
+    """How many of the cache writes are kept for an hour."""
+    web_searches: int = 0
+
+
+PriceTable: TypeAlias = Callable[[Sequence[BilledPass], datetime], ProviderCostEstimate | None]
+"""Prices a call at the list prices of its time, unless one of its models is unknown."""
+
+
 @dataclass(frozen=True, slots=True)
 class Pricing:
     """How to price the receipts that carry no price."""
 
     default_model: str | None = None
     estimator: ProviderCostEstimator | None = None
+    table: PriceTable | None = None
+    """Prices new receipts if there is no estimator. It is never asked about stored ones."""
 
     def __post_init__(self) -> None:
         if self.default_model is not None:
@@ -133,7 +152,9 @@ def _tokens(receipt: ProviderReceipt, data: Mapping[str, Any]) -> ProviderTokenU
     inputs, cached, thinking, outputs = (count or 0 for count in counts)
     if not disjoint:
         inputs, outputs = max(0, inputs - cached), max(0, outputs - thinking)
-    return ProviderTokenUsage(inputs, cached, thinking, outputs)
+    return ProviderTokenUsage(
+        inputs, cached, thinking, outputs, _count(data, "cacheWriteTokens") or 0
+    )
 
 
 def _duration(data: Mapping[str, Any]) -> DurationSeconds | None:

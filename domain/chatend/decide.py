@@ -1,8 +1,8 @@
 """Decide: turns a caller's wish into a valid batch of events, without changing any state."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain.chatend import events as kinds
 from kcode_session_history.domain.chatend.boxes import (
@@ -15,7 +15,9 @@ from kcode_session_history.domain.chatend.boxes import (
 from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.events import Event, EventKind, PendingKind, trusted_event
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger, check_layout
+from kcode_session_history.domain.chatend.ledger import Box, Ledger, View, check_layout
+from kcode_session_history.domain.chatend.objects import NewObject, ObjectAccess, encoded
+from kcode_session_history.domain.chatend.views.folds import Folds
 from kcode_session_history.domain.checks import (
     adapter,
     check_storable,
@@ -26,9 +28,11 @@ from kcode_session_history.domain.checks import (
     require_mapping,
     require_text,
 )
-from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+from kcode_session_history.domain.errors import ConflictError, InvalidInputError, NotFoundError
 from kcode_session_history.domain.machines import LogMachine, advance, next_box_phase
 from kcode_session_history.domain.values import unchecked
+
+V = TypeVar("V", bound=View)
 
 trusted_box_created = unchecked(kinds.BoxCreated)
 _box_dehydrated = unchecked(kinds.BoxDehydrated)
@@ -42,9 +46,11 @@ class Draft:
         "_phases",
         "_result",
         "_stage",
+        "_views",
         "calls",
         "events",
         "ledger",
+        "objects",
         "recorded_at",
     )
 
@@ -57,6 +63,9 @@ class Draft:
         self._contents: dict[BoxId, BoxContent] = {}
         self._stage: str | None = None
         self._result = ledger
+        self._views: dict[type, Any] = {}
+        self.objects: dict[EventId, NewObject] = {}
+        """The data of the objects that the batch allocates."""
 
     @property
     def next_id(self) -> EventId:
@@ -67,14 +76,37 @@ class Draft:
         """Return the state that the batch so far leads to, for decisions that need a view of it."""
         if new := self.events[self._result.length - self.ledger.length :]:
             self._result = self._result.branch(new)
+            if self.objects:
+                self._result.objects = _DraftObjects(self.objects, self.ledger.objects)
         return self._result
 
     def rewound(self, count: int) -> "Draft":
         """Return a draft with only the first events of this one."""
         draft = Draft(self.ledger, self.recorded_at)
         for event in self.events[:count]:
-            draft.add(event.kind, event.recorded_at)
+            if event.id in self.objects:
+                draft.add_object(self.objects[event.id], event.recorded_at)
+            else:
+                draft.add(event.kind, event.recorded_at)
         return draft
+
+    def view(self, kind: type[V]) -> V:
+        """Return a view with the batch so far. It must be one that reads nothing but events."""
+        if not self.events:
+            return self.ledger.view(kind)
+        if kind not in self._views:
+            self._views[kind] = self.ledger.view(kind).branch(self.ledger)
+        view: V = self._views[kind]
+        view.apply(self.events[view.position - self.ledger.length :])
+        view.position = self.next_id - 1
+        return view
+
+    def add_object(self, new: NewObject, recorded_at: str | None = None) -> PendingId:
+        """Add an object whose data is stored with the batch."""
+        time = self.recorded_at if recorded_at is None else recorded_at
+        event_id = self._add(kinds.PendingAllocated(resource=PendingKind.OBJECT), time)
+        self.objects[event_id] = new
+        return PendingId.from_event(event_id)
 
     def add(self, kind: EventKind | CustomEvent, recorded_at: str | None = None) -> EventId:
         """Add any event but an object's allocation."""
@@ -88,15 +120,21 @@ class Draft:
             raise InvalidInputError(f"box_id must be {self.next_id}, the ID of its event")
         return self._create(kind.name, kind.owner, kind.content, time)
 
-    def add_events(self, events: Iterable[Event]) -> None:
-        """Add whole events, which must be numbered from `next_id`."""
+    def add_events(
+        self, events: Iterable[Event], objects: Mapping[EventId, NewObject] | None = None
+    ) -> None:
+        """Add whole events, which must be numbered from `next_id`, and their objects."""
         given = require_list(events, "events")
         if not given:
             raise InvalidInputError("events must hold at least one event")
         for event in (coerce(Event, item) for item in given):
             if event.id != self.next_id:
                 raise InvalidInputError(f"event {event.id} should have the ID {self.next_id}")
-            self.add(event.kind, require_text(event.recorded_at, "recorded_at"))
+            time = require_text(event.recorded_at, "recorded_at")
+            if objects and event.id in objects and kinds.allocates_object(event.kind):
+                self.add_object(objects[event.id], time)
+            else:
+                self.add(event.kind, time)
 
     def create_box(self, name: str, owner: BoxOwner, content: BoxContent | str) -> BoxId:
         """Add a new box."""
@@ -110,7 +148,7 @@ class Draft:
             return None
         return self.add(update)
 
-    def dehydrate_boxes(self, box_ids: Iterable[BoxId]) -> list[EventId]:
+    def dehydrate_boxes(self, box_ids: Iterable[BoxId], by_fit: bool = False) -> list[EventId]:
         """Hide each box."""
         given = [require_count(item, "a box ID") for item in require_list(box_ids, "box_ids")]
         if len(set(given)) != len(given):
@@ -118,7 +156,7 @@ class Draft:
         # Not through `add`: thousands go at once, and there is nothing in them to validate.
         added = list(range(self.next_id, self.next_id + len(given)))
         for event_id, box_id in zip(added, given, strict=True):
-            change = _box_dehydrated("box_dehydrated", box_id)
+            change = _box_dehydrated("box_dehydrated", box_id, by_fit)
             self._move(change)
             self.events.append(trusted_event(event_id, self.recorded_at, change))
         return added
@@ -126,11 +164,11 @@ class Draft:
     def apply_representations(self, desired: Mapping[BoxId, BoxRepresentation]) -> list[EventId]:
         """Show each box as desired, in ascending order, skipping those that already are."""
         box_ids = [require_count(key, "a box ID") for key in require_mapping(desired, "desired")]
-        added = []
+        added, folded = [], self.result().view(Folds).exchanges
         for box_id in sorted(box_ids):
             box, wish = self.box(box_id), coerce(BoxRepresentation, desired[box_id])
             summary = box.compact.text if isinstance(box.compact, Summarized) else None
-            if (box.phase, summary) != (wish.kind, wish.text):
+            if (box.phase, summary) != (wish.kind, wish.text) or box_id in folded:
                 added.append(self.add(_change_to(box_id, wish)))
         return added
 
@@ -138,10 +176,6 @@ class Draft:
         """Add a pending node or object."""
         allocation = kinds.PendingAllocated(resource=resource, transport=transport)
         return PendingId.from_event(self._add(allocation, self.recorded_at))
-
-    def repair_unfinished_tools(self) -> list[EventId]:
-        """Close every open tool call as interrupted."""
-        return [self.add(completion) for completion in self.calls.repairs()]
 
     def box(self, box_id: BoxId) -> Box:
         """Get a box with the phase and the content that the batch so far leaves it."""
@@ -219,6 +253,29 @@ class Draft:
         if self.calls is self.ledger.calls:
             self.calls = self.calls.copy()
         self.calls.track(kind)
+
+
+@dataclass(frozen=True)
+class _DraftObjects:
+    """Reads the objects of a batch that is not stored yet, and the session's others."""
+
+    new: Mapping[EventId, NewObject]
+    stored: ObjectAccess | None
+
+    def describe(self, name: PendingId) -> tuple[str, int]:
+        if new := self.new.get(name.number):
+            return new.media_type, len(new.data)
+        return self._stored(name).describe(name)
+
+    def as_text(self, name: PendingId, *, is_base64: bool) -> str:
+        if new := self.new.get(name.number):
+            return encoded(new.data, is_base64=is_base64)
+        return self._stored(name).as_text(name, is_base64=is_base64)
+
+    def _stored(self, name: PendingId) -> ObjectAccess:
+        if self.stored is None:
+            raise NotFoundError(f"this state cannot reach the object {name}")
+        return self.stored
 
 
 def _sketch(box_id: BoxId, name: str, owner: BoxOwner, content: BoxContent, phase: str) -> Box:

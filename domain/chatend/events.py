@@ -10,6 +10,7 @@ from kcode_session_history.domain.chatend.identifiers import PendingId
 from kcode_session_history.domain.chatend.metadata import SessionKind
 from kcode_session_history.domain.values import (
     Count,
+    Flag,
     Items,
     Json,
     Text,
@@ -82,6 +83,8 @@ class BoxDehydrated(BoxChange):
     trigger = "dehydrate"
     type: Literal["box_dehydrated"] = "box_dehydrated"
     box_id: Count
+    by_fit: Flag = omitted_when(False)
+    """Whether `fit` hid it. The model is then not told to rehydrate it."""
 
 
 @value(kw_only=True)
@@ -307,3 +310,9 @@ trusted_event = unchecked(Event)
 def allocates_object(kind: EventKind) -> bool:
     """Tell whether an event has a staged object."""
     return type(kind) is PendingAllocated and kind.resource is PendingKind.OBJECT
+
+
+def box_named_in(value: object) -> int | None:
+    """Return the box that a tool event's arguments or outcome point to."""
+    box_id = value.get("boxId") if isinstance(value, dict) else None
+    return box_id if isinstance(box_id, int) else None

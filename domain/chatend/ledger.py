@@ -26,6 +26,7 @@ from kcode_session_history.domain.chatend.cost import Pricing
 from kcode_session_history.domain.chatend.events import BoxChange, BoxCreated, Event, PendingKind
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
+from kcode_session_history.domain.chatend.objects import ObjectAccess
 from kcode_session_history.domain.chatend.tool_calls import OpenCalls
 from kcode_session_history.domain.errors import (
     ConflictError,
@@ -58,6 +59,7 @@ class Box:
     occurrences: list[EventId]
     phase: str = "hydrated"
     compact: Dehydrated | Summarized | None = None
+    hidden_by_fit: bool = False
 
     @property
     def active(self) -> bool:
@@ -104,6 +106,8 @@ class Ledger:
 
     initial_metadata: SessionMetadata
     pricing: Pricing = field(default_factory=Pricing)
+    objects: ObjectAccess | None = None
+    """Reads the session's objects, unless the ledger is detached from any store."""
     metadata: SessionMetadata = field(init=False)
     events: list[Event] = field(default_factory=list)
     boxes: dict[BoxId, Box] = field(default_factory=dict)
@@ -157,7 +161,7 @@ class Ledger:
 
     def at(self, length: int) -> "Ledger":
         """Replay the first events into a new ledger."""
-        return Ledger(self.initial_metadata, self.pricing).apply(self.events[:length])
+        return Ledger(self.initial_metadata, self.pricing, self.objects).apply(self.events[:length])
 
     def box(self, box_id: BoxId) -> Box:
         """Get a box that must exist."""
@@ -233,6 +237,7 @@ def _change_box(ledger: Ledger, event_id: EventId, change: BoxChange) -> None:
             box.content, box.canonical_event = change.content, event_id
         case kinds.BoxDehydrated():
             box.compact = _dehydrated(box.canonical_event, "dehydrated")
+            box.hidden_by_fit = change.by_fit
         case kinds.BoxSummarized():
             box.compact = Summarized(box.canonical_event, change.text)
         case kinds.BoxRehydrated():

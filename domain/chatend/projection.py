@@ -1,11 +1,13 @@
 """The model input as values, and the wording of each of its parts."""
 
+import re
 from dataclasses import dataclass
 from itertools import count
 
 from pydantic import ConfigDict, with_config
 from pydantic.alias_generators import to_camel
 
+from kcode_session_history.domain.chatend import notices
 from kcode_session_history.domain.chatend.boxes import Summarized
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
@@ -18,6 +20,13 @@ from kcode_session_history.domain.values import Items
 
 MARKER = "[box updated]"
 SEPARATOR = "\n\n"
+
+_OWN_LINE = re.compile(
+    r"\[\s*(?:box\s+(?:\d|updated)|earlier boxes|stale boxes|current (?:time|context size))",
+    re.IGNORECASE,
+)
+# Backslashes count too, so that a line that had one already stays distinct from an escaped one.
+_INDENT = re.compile(r"\A[\s\\\u200b-\u200f\u2060\ufeff]+")
 
 # These are only ever built from valid state, so they skip validation but keep its JSON form.
 _camel_json = with_config(
@@ -89,7 +98,24 @@ def shown_body(box: Box) -> str:
         return hydrated_body(box)
     if isinstance(box.compact, Summarized):
         return box.compact.text
+    if box.hidden_by_fit:
+        return notices.hidden(box.id)
     return f"[hidden; rehydrate box {box.id} to read it]"
+
+
+def escaped(body: str) -> str:
+    """Put a backslash before each line that could pass for a header, a marker or the footer."""
+    if _OWN_LINE.search(body) is None:
+        return body
+    lines = body.splitlines(keepends=True)
+    return "".join(
+        f"\\{line}" if _OWN_LINE.match(_INDENT.sub("", line)) else line for line in lines
+    )
+
+
+def summary_text(body: str) -> str:
+    """Return a compaction's summary with its header."""
+    return f"[earlier boxes | folded]\n{escaped(body)}".removesuffix("\n")
 
 
 def item_text(box: Box, *, hydrate: bool = False) -> str:
@@ -99,6 +125,8 @@ def item_text(box: Box, *, hydrate: bool = False) -> str:
         shown, body = "hydrated", hydrated_body(box) if content.objects else content.text
     else:
         shown, body = box.compact.kind + (" | stale" if box.stale else ""), shown_body(box)
+    if "[" in body:
+        body = escaped(body)
     if box.owner.kind in ("user", "kennedy"):
         text = f"[box {box.id} | {box.name} | {box.created_time} | {shown}]\n{body}"
     else:

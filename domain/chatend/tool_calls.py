@@ -1,5 +1,6 @@
 """Tracks the tool calls that have begun and not ended."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kcode_session_history.domain.chatend.events import ToolCompleted, ToolInvoked
@@ -63,6 +64,16 @@ class OpenCalls:
         """Give the completions that close every open call, in the order that Rust writes them."""
         identified = (self.identified[key] for key in sorted(self.identified, reverse=True))
         return [_interrupted(call) for call in (*identified, *reversed(self.anonymous))]
+
+
+def completion_of(call: ToolInvoked, outcome: Mapping[str, object]) -> ToolCompleted:
+    """Return the event that closes a call."""
+    return ToolCompleted(
+        tool_instance=call.tool_instance,
+        tool_name=call.tool_name,
+        outcome=outcome,
+        invocation_id=call.invocation_id,
+    )
 
 
 def _interrupted(call: ToolInvoked) -> ToolCompleted:

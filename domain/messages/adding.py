@@ -1,28 +1,35 @@
 """Decide: turns messages into boxes and tool events."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 
+from kcode_session_history.domain.chatend import approvals
 from kcode_session_history.domain.chatend.boxes import BoxOwner, trusted_content
 from kcode_session_history.domain.chatend.decide import Draft, trusted_box_created
 from kcode_session_history.domain.chatend.events import (
+    BoxCreated,
     BoxRetired,
-    ToolCompleted,
     ToolInvoked,
+    box_named_in,
     trusted_event,
 )
 from kcode_session_history.domain.chatend.identifiers import BoxId
+from kcode_session_history.domain.chatend.objects import NewObject
+from kcode_session_history.domain.chatend.tool_calls import completion_of
 from kcode_session_history.domain.checks import require_count, require_filled, require_list
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.json_values import MAX_DEPTH, FrozenDict, freeze
-from kcode_session_history.domain.messages import packing
+from kcode_session_history.domain.messages import media, packing
+from kcode_session_history.domain.messages.added_messages import AddedMessages
 from kcode_session_history.domain.messages.entries import Entry
 from kcode_session_history.domain.messages.formats import dialects
+from kcode_session_history.domain.messages.formats.dialects import DIALECTS
+from kcode_session_history.domain.messages.media import Extract
 from kcode_session_history.domain.messages.parts import Call, Reading, Result
-from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE, Transcript
+from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE
 from kcode_session_history.domain.values import NOTHING
 
 _BOXES = {
@@ -41,35 +48,80 @@ def as_json(given: object, field: str) -> Any:
         return freeze(_dumped(given, MAX_DEPTH), field)
 
 
-def require_messages(messages: Iterable[object]) -> list[Any]:
-    """Take a list of messages as JSON."""
-    if isinstance(messages, BaseModel):
+def require_messages(messages: object, format: str, *, strict: bool = True) -> list[Any]:
+    """Take a list of messages, or a provider's whole response, as JSON."""
+    if (reply := _reply_in(messages, format)) is not None:
+        messages = reply
+    elif isinstance(messages, BaseModel):
         raise InvalidInputError(f"messages must be a list, not {type(messages).__name__}")
-    given = require_list(messages, "messages")
-    return [as_json(message, f"messages[{index}]") for index, message in enumerate(given)]
+    items: list[Any] = []
+    for index, given in enumerate(require_list(cast(Iterable[object], messages), "messages")):
+        reply = _reply_in(given, format) if strict else None
+        items += (
+            as_json(message, f"messages[{index}]")
+            for message in ([given] if reply is None else reply)
+        )
+    return items
 
 
 def add_messages(
     draft: Draft, items: list[Any], format: str, *, strict: bool = True, pinned: bool = False
 ) -> list[BoxId]:
-    """Add a box for each message. A refusal names the message by its index."""
+    """Add a box for each message, and then its large media. A refusal names the message's index."""
     format = dialects.require_format(format) if strict else require_filled(format, "format")
-    box_ids = []
+    added: dict[BoxId, list[Extract]] = {}
     for index, item in enumerate(items):
         try:
-            box_ids.append(add_message(draft, item, format, strict=strict, pinned=pinned))
+            box_id = draft.next_id
+            added[box_id] = _add_message(draft, item, format, strict, pinned)
         except (InvalidInputError, ConflictError) as error:
             raise type(error)(f"messages[{index}]: {error}") from None
-    return box_ids
+    for box_id, extracts in added.items():
+        if extracts:
+            _add_media(draft, box_id, extracts)
+    return list(added)
 
 
-def add_message(
-    draft: Draft, item: Any, format: str, *, strict: bool = True, pinned: bool = False
-) -> BoxId:
-    """Add the box of a message from `as_json`, then an event for each call that it touches."""
+def pop_messages(draft: Draft, count: int | None) -> list[Any]:
+    """Retire the newest messages. Their open calls close, and the calls that they answered open."""
+    count = None if count is None else require_count(count, "count")
+    with (ledger := draft.result()).lock:
+        messages = ledger.view(AddedMessages)
+        items, popped = messages.items(count), dict.fromkeys(messages.box_ids(count))
+        for box_id in popped:
+            draft.add(BoxRetired(box_id=box_id))
+        for call in draft.calls.all():
+            if (
+                call.tool_instance == TOOL_INSTANCE
+                and (caller := box_named_in(call.arguments)) in popped
+            ):
+                draft.add(completion_of(call, {"ok": False, "boxId": caller, "retired": True}))
+        _reopen_calls(draft, messages.entries(), popped)
+        return items
+
+
+def _reply_in(given: object, format: str) -> list[Any] | None:
+    """Return the messages of a whole response, or `None` for anything else."""
+    if type(given) is dict and "role" in given and len(given) < 4:  # The usual message, quickly.
+        return None
+    if (
+        not isinstance(given, BaseModel | Mapping)
+        or not isinstance(format, str)
+        or format not in DIALECTS
+    ):
+        return None
+    fields = dict(given)
+    if isinstance(choices := fields.get("choices"), list):
+        fields["choices"] = _dumped(choices[:1], MAX_DEPTH)
+    return DIALECTS[format].reply_of(fields)
+
+
+def _add_message(draft: Draft, item: Any, format: str, strict: bool, pinned: bool) -> list[Extract]:
+    """Add a message's box, then an event for each call that it touches."""
     reading = dialects.read(item, format)
     if strict and (problem := dialects.problem(item, format, reading)):
         raise InvalidInputError(problem)
+    item, extracts = media.extract(item, reading)
     text, record = packing.pack(item, format, reading)
     metadata = {packing.KEY: record, "pinned": True} if pinned else {packing.KEY: record}
     # Every piece of it has been checked, and a second walk would double the cost of a turn.
@@ -82,42 +134,40 @@ def add_message(
             if strict or part.id not in draft.calls.identified:
                 _open(draft, part, box_id)
         elif isinstance(part, Result):
-            if call := draft.calls.identified.get(part.id):
-                _close(draft, call, {"ok": part.ok, "boxId": box_id})
-            elif strict:
-                raise ConflictError(
-                    f"tool call {part.id!r:.80} is not open: it was never made, or has its result"
-                )
-    return box_id
+            if strict:
+                approvals.next_status(draft, part.id, "add_result")
+            if (call := draft.calls.identified.get(part.id)) and not part.running:
+                draft.add(completion_of(call, {"ok": part.ok, "boxId": box_id}))
+    return extracts
 
 
-def pop_messages(draft: Draft, count: int | None) -> list[Any]:
-    """Retire the newest messages. Their open calls close, and the calls that they answered open."""
-    count = None if count is None else require_count(count, "count")
-    with (ledger := draft.result()).lock:
-        transcript = ledger.view(Transcript)
-        popped = {box_id: transcript.entries[box_id] for box_id in transcript.box_ids(count)}
-        for box_id in popped:
-            draft.add(BoxRetired(box_id=box_id))
-        for call in draft.calls.all():
-            match call.tool_instance == TOOL_INSTANCE and call.arguments:
-                case {"boxId": int(box_id)} if box_id in popped:
-                    _close(draft, call, {"ok": False, "boxId": box_id, "retired": True})
-        _reopen_calls(draft, transcript, popped)
-        return transcript.items(count)
+def _add_media(draft: Draft, box_id: BoxId, extracts: list[Extract]) -> None:
+    """Stage a message's media, and name the objects in its box, which the draft has already."""
+    references = [
+        [str(draft.add_object(NewObject(it.data, it.media_type))), it.length, it.encoding, *it.path]
+        for it in extracts
+    ]
+    index = box_id - draft.ledger.length - 1
+    event = draft.events[index]
+    old = event.kind
+    assert isinstance(old, BoxCreated)
+    metadata = FrozenDict(old.content.metadata | {media.KEY: freeze(references)})
+    content = trusted_content(old.content.text, NOTHING, metadata)
+    created = trusted_box_created("box_created", box_id, old.name, old.owner, content)
+    draft.events[index] = trusted_event(box_id, event.recorded_at, created)
 
 
-def _reopen_calls(draft: Draft, transcript: Transcript, popped: Mapping[BoxId, Entry]) -> None:
+def _reopen_calls(draft: Draft, newest_first: Iterable[Entry], popped: Collection[BoxId]) -> None:
     unanswered: set[str] = set()
     oldest = min(popped, default=draft.next_id)
-    for entry in reversed(transcript.entries.values()):
+    for entry in newest_first:
         if entry.box_id < oldest and not unanswered:
             return
         stays = entry.box_id not in popped
-        for part in entry.halves:
+        for part in (it for it in entry.parts if isinstance(it, Call | Result)):
             if isinstance(part, Result) and not stays:
                 unanswered.add(part.id)
-            elif part.id in unanswered:
+            elif part.id in unanswered and not (isinstance(part, Result) and part.running):
                 unanswered.remove(part.id)
                 if stays and isinstance(part, Call) and part.id not in draft.calls.identified:
                     _open(draft, part, entry.box_id)
@@ -136,17 +186,6 @@ def _open(draft: Draft, call: Call, box_id: BoxId) -> None:
             tool_name=call.name,
             arguments={"boxId": box_id},
             invocation_id=call.id,
-        )
-    )
-
-
-def _close(draft: Draft, call: ToolInvoked, outcome: Mapping[str, object]) -> None:
-    draft.add(
-        ToolCompleted(
-            tool_instance=call.tool_instance,
-            tool_name=call.tool_name,
-            outcome=outcome,
-            invocation_id=call.invocation_id,
         )
     )
 

@@ -1,43 +1,65 @@
-"""One box as a message: what it holds, how it is sent in each format, and how large that is."""
+"""One box as a message: what it holds, how it is written in each format, and how large that is."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from pydantic_core import to_json
 
 from kcode_session_history.domain.chatend.identifiers import BoxId
+from kcode_session_history.domain.messages import media
+from kcode_session_history.domain.messages.formats import dialects
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS
 from kcode_session_history.domain.messages.parts import (
-    REASONING,
-    Call,
     Item,
     Media,
+    Part,
     Reading,
     Result,
     Text,
     flattened,
 )
 
-Size: TypeAlias = tuple[int, int]
-"""The bytes of messages as JSON, with a comma each, and the media whose bytes are left out."""
-
 _AROUND_WORDS = len('{"role":"","content":},')
+
+
+class Weight(NamedTuple):
+    """The size of some messages as JSON, with a comma each. Media is counted apart."""
+
+    size: int = 0
+    media: int = 0
+    """How many images, files and sounds there are."""
+    media_bytes: int = 0
+
+
+def total(weights: Iterable[Weight]) -> Weight:
+    """Add weights up."""
+    return Weight(*map(sum, zip(*weights, strict=True)))
+
+
+def weigh(items: list[Item], format: str, has_media: bool) -> Weight:
+    """Measure messages that are in a format."""
+    size = len(to_json(items)) - 1 if items else 0
+    if not has_media:
+        return Weight(size)
+    parts = (part for item in items for part in flattened(DIALECTS[format].read(item).parts))
+    found = [part.data or part.url for part in parts if type(part) is Media]
+    return Weight(size - sum(map(len, found)), len(found), sum(map(media.real_length, found)))
 
 
 class Message:
     """A box as it is shown now. `item` is never changed, and only copies are handed out."""
 
     __slots__ = (
-        "_converted",
-        "_size",
+        "_sent",
+        "_weight",
+        "after_reasoning",
         "box_id",
         "format",
-        "halves",
-        "hides_reasoning",
+        "has_media",
+        "is_stand_in",
         "item",
         "reading",
         "role",
-        "unlinked",
     )
 
     def __init__(
@@ -45,62 +67,57 @@ class Message:
     ) -> None:
         self.box_id, self.reading, self.format, self.item = box_id, reading, format, item
         self.role = reading.role
-        self.halves: tuple[Call | Result, ...] = ()
-        """Its calls and results."""
-        if len(parts := reading.parts) != 1:
-            self.halves = tuple(part for part in parts if isinstance(part, Call | Result))
-        elif type(part := parts[0]) is Call or type(part) is Result:
-            self.halves = (part,)
-        self.hides_reasoning = False
-        """Whether this stands in for a reasoning item."""
-        self.unlinked = False
-        """Whether this came with a reasoning item that is now hidden."""
-        self._converted: tuple[str, list[Item]] | None = None
-        self._size: tuple[str, int, int] | None = None
+        self.has_media = _has_media(reading.parts)
+        self.after_reasoning: BoxId | None = None
+        """The reasoning item of the Responses API that this one came with."""
+        self.is_stand_in = False
+        """Whether it is a plain message that stands for a hidden item of another kind."""
+        self._sent: tuple[str, bool, list[Item]] | None = None
+        self._weight: tuple[list[Item], Weight] | None = None
+
+    @classmethod
+    def of(cls, box_id: BoxId, item: Any, format: str) -> "Message":
+        """Read any JSON value as a message."""
+        return cls(box_id, dialects.read(item, format), format, item)
 
     @property
-    def is_reasoning(self) -> bool:
-        """Whether this is a reasoning item of the Responses API."""
-        parts = self.reading.parts
-        return self.format == "openai-responses" and bool(parts) and parts[0] is REASONING
+    def parts(self) -> Sequence[Part]:
+        """What the message holds."""
+        return self.reading.parts
+
+    def is_native(self, format: str) -> bool:
+        """Tell whether the message is a well-formed one of a format, and needs no converting."""
+        return format == self.format and not dialects.problem(self.item, format, self.reading)
 
     def shortened(self, body: str) -> "Message":
-        """Give this message as it would be with a short body."""
+        """Return this message as it would be with a short body."""
         dialect = DIALECTS.get(self.format or "")
         if dialect is None or not isinstance(self.item, dict):
-            return self
-        item = dialect.shorten(self.item, self.reading, body)
-        short = Message(self.box_id, dialect.read(item), self.format, item)
-        short.hides_reasoning = self.is_reasoning
+            role = "user" if self.role == "tool" else self.role
+            return Message(self.box_id, Reading(role, [Text(body)]), self.format, self.item)
+        short = Message.of(
+            self.box_id, dialect.shorten(self.item, self.reading, body), self.format or ""
+        )
+        short.is_stand_in = short.item.get("type") != self.item.get("type")
         return short
 
-    def sent_as(self, format: str) -> list[Item]:
-        """Give this message in a format, where it may be several or none."""
-        if format == self.format:
-            return [self.item] if isinstance(self.item, dict) else []
-        if self._converted is None or self._converted[0] != format:
-            self._converted = format, DIALECTS[format].write(self.reading)
-        return self._converted[1]
+    def sent_as(self, format: str, keep_reasoning: bool = True) -> list[Item]:
+        """Return this message in a format, where it may be several messages or none."""
+        if self._sent is None or self._sent[:2] != (format, keep_reasoning):
+            dialect = DIALECTS[format]
+            if self.is_native(format):
+                items = [dialect.mend(self.item, keep_reasoning=keep_reasoning)]
+            else:
+                items = dialect.write(self.reading)
+            self._sent = format, keep_reasoning, items
+        return self._sent[2]
 
-    def size(self, format: str) -> Size:
-        """Measure what `sent_as` gives."""
-        if self._size is None or self._size[0] != format:
-            items = self.sent_as(format)
-            size, media = len(to_json(items)) - 1 if items else 0, 0
-            if _has_media(self.reading.parts):
-                for item in items:
-                    for part in flattened(DIALECTS[format].read(item).parts):
-                        if isinstance(part, Media):
-                            size -= len(part.data or part.url)
-                            media += 1
-            self._size = format, size, media
-        return self._size[1:]
-
-    def short_size(self, format: str, body: str) -> Size:
-        """Measure this message as it would be with a short body."""
-        if format == self.format and isinstance(self.item, dict):
-            return len(to_json(DIALECTS[format].shorten(self.item, self.reading, body))) + 1, 0
-        return self.shortened(body).size(format)
+    def weight(self, format: str, keep_reasoning: bool = True) -> Weight:
+        """Measure what `sent_as` returns."""
+        items = self.sent_as(format, keep_reasoning)
+        if self._weight is None or self._weight[0] is not items:
+            self._weight = items, weigh(items, format, self.has_media)
+        return self._weight[1]
 
 
 class Words:
@@ -109,45 +126,40 @@ class Words:
     It does what a `Message` does with one object instead of five, which halves a first read.
     """
 
-    __slots__ = ("_size", "box_id", "format", "heading", "role", "text")
+    __slots__ = ("_size", "after_reasoning", "box_id", "format", "heading", "item", "role")
 
-    halves: tuple[Call | Result, ...] = ()
-    hides_reasoning = unlinked = is_reasoning = False
+    parts: Sequence[Part] = ()
+    """It has no part that ties it to another message."""
+    has_media = is_stand_in = False
 
     def __init__(
         self, box_id: BoxId, role: str, text: str, format: str | None = None, heading: str = ""
     ) -> None:
-        """Take no `format` for a plain box. Its `heading` stays when its text is shortened."""
-        self.box_id, self.role, self.format = box_id, role, format
-        self.heading, self.text = heading, heading + text
+        """A plain box has no `format`. Its `heading` stays when its text is shortened."""
+        self.box_id, self.role, self.format, self.heading = box_id, role, format, heading
+        self.item: Item = {"role": role, "content": heading + text}
+        """The message, which is the same in each format."""
+        self.after_reasoning: BoxId | None = None
         self._size = 0
 
-    @property
-    def item(self) -> Item:
-        """The message, which is the same in each format."""
-        return {"role": self.role, "content": self.text}
+    def is_native(self, format: str) -> bool:
+        """Tell whether the message was added in a format."""
+        return format == self.format
 
     def shortened(self, body: str) -> "Words":
-        """Give these words as they would be with a short body."""
+        """Return these words as they would be with a short body."""
         return Words(self.box_id, self.role, body, self.format, self.heading)
 
-    def sent_as(self, format: str) -> list[Item]:
-        """Give these words in a format. Each has its own rule for blank ones."""
-        if format == self.format or (self.text and not self.text.isspace()):
-            return [self.item]
-        return DIALECTS[format].write(Reading(self.role, [Text(self.text)]))
+    def sent_as(self, format: str, keep_reasoning: bool = True) -> list[Item]:
+        """Return these words in a format. Blank ones are kept only in their own."""
+        text = self.item["content"]
+        return [self.item] if format == self.format or (text and not text.isspace()) else []
 
-    def size(self, format: str) -> Size:
-        """Measure what `sent_as` gives."""
+    def weight(self, format: str, keep_reasoning: bool = True) -> Weight:
+        """Measure what `sent_as` returns."""
         if not self._size:
-            if (not self.text or self.text.isspace()) and not self.sent_as(format):
-                return 0, 0
-            self._size = _AROUND_WORDS + len(self.role) + len(to_json(self.text))
-        return self._size, 0
-
-    def short_size(self, format: str, body: str) -> Size:
-        """Measure these words as they would be with a short body, which is never blank."""
-        return _AROUND_WORDS + len(self.role) + len(to_json(self.heading + body)), 0
+            self._size = _AROUND_WORDS + len(self.role) + len(to_json(self.item["content"]))
+        return Weight(self._size) if self.sent_as(format) else Weight()
 
 
 Entry: TypeAlias = Message | Words

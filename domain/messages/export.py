@@ -1,202 +1,337 @@
-"""What is sent to a provider: every entry in one format, and each call with its result."""
+"""What is sent to a provider: the conversation in one format, with all that it would refuse mended.
+
+Each turn is worked out once, and again only if a later message changes it.
+"""
 
 import marshal
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, TypeAlias
 
-from kcode_session_history.domain.chatend.identifiers import BoxId
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
+from kcode_session_history.domain.chatend.objects import ObjectAccess
 from kcode_session_history.domain.json_values import thaw
-from kcode_session_history.domain.messages.entries import Entry, Message
-from kcode_session_history.domain.messages.formats import dialects
+from kcode_session_history.domain.messages import media
+from kcode_session_history.domain.messages.conversation import Conversation, Link, Turn
+from kcode_session_history.domain.messages.entries import (
+    Entry,
+    Message,
+    Weight,
+    Words,
+    total,
+    weigh,
+)
+from kcode_session_history.domain.messages.formats import dialects, openai_chat, openai_responses
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS
 from kcode_session_history.domain.messages.parts import (
     REASONING,
     Call,
     Item,
+    Other,
     Part,
+    ProviderSummary,
     Reading,
     Result,
     Text,
+    TurnItems,
+    all_words,
     holder,
 )
-from kcode_session_history.domain.messages.transcript import Transcript
 
-_Turn: TypeAlias = int
-"""The index of a message, or of the messages of one reply."""
+_ID_KEYS = ("call_id", "tool_use_id", "tool_call_id", "id")
+_INSTRUCTIONS = ("system", "developer")
+
+
+@dataclass(slots=True)
+class SentTurn:
+    """One turn, as it is sent."""
+
+    turn: Turn
+    items: list[Item]
+    call_ids: dict[Link, str]
+    """The calls that are sent, each with the ID that it is sent under."""
+    has_media: bool
+    has_begun: bool
+    """Whether any message but a system one has been sent by the end of this turn."""
+    weight: Weight | None = None
 
 
 class Export:
-    """The entries that are sent in a format, up to a box if one is given."""
+    """A conversation in one format. Hold its ledger's lock while you use it."""
 
-    def __init__(self, transcript: Transcript, format: str, until: BoxId | None = None) -> None:
-        self.format = format
-        self.partners: dict[BoxId, BoxId] = {}
-        """The two halves of each call to a built-in tool, which lose their kind when shortened."""
-        self._turns: list[list[Entry]] = []
-        self._results: dict[_Turn, list[Entry]] = defaultdict(list)
-        """The results that must come right after a turn."""
-        self._outcomes = transcript.outcomes
-        self._waiting: dict[tuple[str, bool], tuple[Entry, Call, _Turn]] = {}
-        self._used_ids: set[str] = set()
-        self._alone: dict[BoxId, list[Part]] = defaultdict(list)
-        self.new_ids: dict[BoxId, dict[str, str]] = defaultdict(dict)
-        """The call IDs that are sent under another name, by box."""
-        entries: Iterable[Entry] = transcript.entries.values()
-        self._arrange(entries if until is None else (e for e in entries if e.box_id <= until))
-        for waiting in self._waiting.values():
-            self._give_up(*waiting)
-        if self._alone or self.new_ids:
-            self._mend()
+    def __init__(self, conversation: Conversation, format: str) -> None:
+        self._conversation, self._format, self._dialect = conversation, format, DIALECTS[format]
+        _, block, summary = conversation.provider_summaries.get(format, (None, None, None))
+        self.block: Entry | None = block
+        """The message with the provider's own newest compaction block."""
+        self._first_sent = self.block.box_id if self.block and summary and summary.must_lead else 0
+        self.turns: list[SentTurn] = conversation.exports.setdefault(format, [])
+        for turn in conversation.turns[len(self.turns) :]:
+            self.turns.append(self._export(turn))
 
-    def entries(self) -> Iterator[Entry]:
-        """Go through what is sent, in any order. A result with no box of its own has the ID 0."""
-        return chain.from_iterable(chain(self._turns, self._results.values()))
+    def messages(self) -> tuple[list[Item], list[Item]]:
+        """Return copies of the messages, and those among them that may have placeholders."""
+        shared = list(chain.from_iterable(sent.items for sent in self.turns))
+        copies: list[Item] = marshal.loads(marshal.dumps(shared, 2))
+        with_media, start = [], 0
+        for sent in self.turns:
+            if sent.has_media:
+                with_media += copies[start : start + len(sent.items)]
+            start += len(sent.items)
+        return copies, with_media
 
-    def messages(self) -> list[Item]:
-        """Give the messages, as copies."""
-        format, messages = self.format, []
-        for turn, entries in enumerate(self._turns):
-            reply = [item for entry in entries for item in entry.sent_as(format)]
-            answers = self._results.get(turn, ())
-            if reply and (answers or len(reply) > 1):
-                results = [item for entry in answers for item in entry.sent_as(format)]
-                converted = all(entry.format not in (format, None) for entry in entries)
-                reply = DIALECTS[format].join(reply, results, converted)
-            messages += reply
-        copies: list[Item] = marshal.loads(marshal.dumps(messages))
-        return copies
-
-    def renamed(self, entry: Entry) -> Entry:
-        """Give an entry with the call IDs that it is sent with."""
-        if not (new_ids := self.new_ids.get(entry.box_id)) or not isinstance(entry, Message):
-            return entry
-        parts = [
-            replace(part, id=new_ids.get(part.id, part.id))
-            if isinstance(part, Call | Result)
-            else part
-            for part in entry.reading.parts
-        ]
-        return Message(entry.box_id, Reading(entry.role, parts), "converted")
-
-    def _arrange(self, entries: Iterable[Entry]) -> None:
-        turns, in_reply = self._turns, False
-        for entry in entries:
-            if entry.role == "assistant":
-                if in_reply:
-                    turns[-1].append(entry)
-                else:
-                    turns.append([entry])
-                in_reply = True
-                for part in entry.halves:
-                    if type(part) is Call:
-                        self._open(entry, part, len(turns) - 1)
-                continue
-            in_reply = False
-            asked = self._close(entry) if entry.halves else None
-            # Only the Responses API lets anything come between a call and its result.
-            if asked is not None and self.format != "openai-responses":
-                self._results[asked].append(entry)
+    def weight(self, until: EventId = sys.maxsize) -> Weight:
+        """Measure what the provider counts: all of it, or what was there after an event."""
+        block = self.block.box_id if self.block and self.block.box_id <= until else 0
+        weights = [Weight(1)]  # The opening bracket.
+        for sent in self.turns:
+            if block <= sent.turn.first_box and sent.turn.last_box <= until:
+                weights.append(self._weigh(sent))
             else:
-                turns.append([entry])
+                entries = (
+                    it for it in chain(sent.turn.reply, sent.turn.after) if it.box_id <= until
+                )
+                weights += (it.weight(self._format) for it in entries if is_counted(it, block))
+        return total(weights)
 
-    def _open(self, entry: Entry, call: Call, turn: _Turn) -> None:
-        key = (call.id, call.portable)
-        if earlier := self._waiting.get(key):
-            # Of one reply's calls with one ID, the first result is the first call's.
-            if earlier[2] == turn and (earlier[0].box_id, call.id) not in self._outcomes:
-                self._alone[entry.box_id].append(call)
-                return
-            self._give_up(*earlier)
-        self._waiting[key] = (entry, call, turn)
+    def size_in_bytes(self) -> int:
+        """Measure the whole request, with its media and all that precedes a compaction block."""
+        whole = total([Weight(1), *map(self._weigh, self.turns)])
+        return whole.size + whole.media_bytes
 
-    def _close(self, entry: Entry) -> _Turn | None:
-        """Match a message's results to the calls of one reply, and give that reply."""
-        asked = None
-        for result in entry.halves:
-            waiting = self._waiting.get(key := (result.id, result.portable))
-            if waiting is None or asked not in (None, waiting[2]):
-                self._alone[entry.box_id].append(result)
-                continue
-            caller, _, asked = self._waiting.pop(key)
-            if not result.portable:
-                self.partners |= {caller.box_id: entry.box_id, entry.box_id: caller.box_id}
-            elif (new_id := self._unique_id(caller, result.id)) != result.id:
-                self.new_ids[entry.box_id][result.id] = new_id
-        return asked
+    def _weigh(self, sent: SentTurn) -> Weight:
+        if sent.weight is None:
+            sent.weight = weigh(sent.items, self._format, sent.has_media)
+        return sent.weight
 
-    def _give_up(self, entry: Entry, call: Call, turn: _Turn) -> None:
-        """Deal with a call that no message answers: an event may have, as repair does."""
-        outcome = self._outcomes.get((entry.box_id, call.id))
-        # The older function calls of Chat Completions take no tool message.
-        if outcome and call.portable and call.path != ("function_call",):
-            outcome = replace(outcome, id=self._unique_id(entry, call.id))
-            self._results[turn].append(Message(0, Reading("tool", [outcome])))
+    def _export(self, turn: Turn) -> SentTurn:
+        conversation, format = self._conversation, self._format
+        is_first = not (self.turns and self.turns[-1].has_begun)
+        sent = SentTurn(
+            turn,
+            [],
+            {},
+            any(it.has_media for it in chain(turn.reply, turn.answers, turn.after)),
+            True,
+        )
+        for link in turn.links:
+            if self._is_sendable(link, sent):
+                sent.call_ids[link] = self._call_id(link)
+        left_out = self._unlinked(sent) if format == "openai-responses" and turn.reply else {}
+        reply = [item for entry in turn.reply for item in self._items(entry, sent, left_out)]
+        # Only the Responses API lets anything come between a call and its result.
+        if format == "openai-responses":
+            answers, after = [], turn.after
         else:
-            self._alone[entry.box_id].append(call)
-
-    def _unique_id(self, caller: Entry, call_id: str) -> str:
-        """Give a converted call an ID that the API takes. Some models use one in every turn."""
-        sent = call_id
-        if caller.format != self.format:
-            sent = dialects.call_id(call_id, self.format)
-            if sent in self._used_ids:
-                sent = dialects.call_id(f"{call_id}_{caller.box_id}", self.format)
-            if sent != call_id:
-                self.new_ids[caller.box_id][call_id] = sent
-        self._used_ids.add(sent)
+            answers = turn.answers
+            after = [it for it in turn.after if it not in conversation.answered_turn]
+        results = [item for entry in answers for item in self._items(entry, sent, {})]
+        for link, call_id in sent.call_ids.items():
+            if link.outcome:
+                result = replace(link.outcome.result, id=call_id)
+                results += self._dialect.write(Reading("tool", [result]))
+        rest: list[Item] = []
+        for entry in after:
+            items = self._items(entry, sent, {})
+            # Older models refuse a later system message, so only the caller's own stays one.
+            if (
+                format == "anthropic"
+                and entry.role in _INSTRUCTIONS
+                and not entry.is_native(format)
+            ):
+                has_begun = not is_first or reply or any(it["role"] != "system" for it in rest)
+                items = [{**item, "role": "user"} for item in items] if has_begun else items
+            rest += items
+        is_converted = bool(reply) and all(it.format not in (format, None) for it in turn.reply)
+        is_last = turn is conversation.turns[-1]
+        sent.items = self._dialect.lay_out(
+            TurnItems(reply, results, rest, is_converted, is_first, is_last)
+        )
+        if conversation.traits and format == "openai-chat":
+            sent.items = [openai_chat.with_traits(it, conversation.traits) for it in sent.items]
+        if is_first:
+            sent.has_begun = any(it.get("role") not in _INSTRUCTIONS for it in sent.items)
         return sent
 
-    def _mend(self) -> None:
-        """Take out the halves that are alone, and the reasoning that led only to them."""
-        previous: list[Entry] = []
-        for turn, originals in enumerate(self._turns):
-            kept, lost = [], False
-            for entry in originals:
-                if mended := self._mended(entry):
-                    kept.append(mended)
-                lost = mended is None
-            for entries in (kept, previous) if lost and not kept else (kept,) if lost else ():
-                while entries and entries[-1].is_reasoning:
-                    entries.pop()
-            self._turns[turn] = previous = kept
-        for results in self._results.values():
-            results[:] = filter(None, map(self._mended, results))
+    def _is_sendable(self, link: Link, sent: SentTurn) -> bool:
+        part, is_native = link.part, link.caller.is_native(self._format)
+        if link.caller.box_id < self._first_sent or (
+            is_native and not self._has_needed(part, sent)
+        ):
+            return False
+        if isinstance(part, Other):
+            # The server may still be at work, unless somebody has spoken since.
+            answered = self._conversation.answered_turn
+            return link.is_needed or all(
+                it in answered or is_instruction(it) for it in link.turn.after
+            )
+        if link.answer:
+            # The older function calls of Chat Completions pair only with their own kind of result.
+            is_legacy = part.path == ("function_call",)
+            if is_legacy or not part.portable:
+                return is_native == link.answer.is_native(self._format) and (
+                    is_native or part.portable
+                )
+            return True
+        if link.outcome:
+            return part.portable and not (is_native and part.path == ("function_call",))
+        return part.may_wait and is_native
 
-    def _mended(self, entry: Entry) -> Entry | None:
-        if not (alone := self._alone.get(entry.box_id)) or not isinstance(entry, Message):
-            return self.renamed(entry)
-        gone = set(map(id, alone))
-        parts = [part for part in entry.reading.parts if id(part) not in gone]
-        if all(part is REASONING or (type(part) is Text and not part.text) for part in parts):
+    def _has_needed(self, part: Call | Other, sent: SentTurn) -> bool:
+        return (
+            part.needs is None
+            or self._id_of(self._conversation.needs.get(id(part)), sent) is not None
+        )
+
+    def _id_of(self, link: Link | None, sent: SentTurn) -> str | None:
+        """Return the ID that a call is sent under, or `None` if it is left out."""
+        if link is None:
             return None
-        if entry.format == self.format and entry.box_id not in self.new_ids:
-            item = _without(entry.item, alone)
-            return Message(entry.box_id, DIALECTS[self.format].read(item), self.format, item)
-        return self.renamed(Message(entry.box_id, Reading(entry.role, parts), "converted"))
+        return (sent if link.turn is sent.turn else self.turns[link.turn.number]).call_ids.get(link)
+
+    def _call_id(self, link: Link) -> str:
+        part, is_converted = link.part, not link.caller.is_native(self._format)
+        if isinstance(part, Other):
+            return part.gives or ""
+        is_legacy = part.path == ("function_call",) and not is_converted
+        clashes = link.is_repeat if is_converted else link.is_twin
+        if is_legacy or (
+            not clashes and dialects.takes_call_id(part.id, self._format, is_converted=is_converted)
+        ):
+            return part.id
+        return dialects.new_call_id(f"{link.caller.box_id} {part.path} {part.id}")
+
+    def _unlinked(self, sent: SentTurn) -> dict[BoxId, bool]:
+        """Keep each reasoning item only with the item that it led to, and the reverse.
+
+        Return the boxes that cannot be sent as they are, each with whether it can be sent at all.
+        """
+        reply, repeated = sent.turn.reply, self._conversation.repeated_items
+        if not any(it.after_reasoning or REASONING in it.parts for it in reply):
+            return {}
+        kept: set[BoxId] = set()
+        for entry in reversed(reply):
+            links = (self._conversation.links.get(id(part)) for part in entry.parts)
+            is_whole = (
+                entry.is_native(self._format)
+                and entry.box_id not in repeated
+                and not entry.is_stand_in
+                and all(link is None or link in sent.call_ids for link in links)
+                and all(self._has_needed(it, sent) for it in entry.parts if type(it) is Other)
+                and (REASONING not in entry.parts or entry.box_id in kept)
+            )
+            if is_whole and entry.after_reasoning:
+                kept.add(entry.after_reasoning)
+        altered, is_loose, shown = {}, False, set()
+        for entry in reply:
+            if REASONING in entry.parts and entry.format == self._format:
+                is_loose = entry.box_id not in kept or entry.box_id in repeated
+                if is_loose:
+                    altered[entry.box_id] = False
+                else:
+                    shown.add(entry.box_id)
+            elif (
+                is_loose := entry.after_reasoning not in shown
+                if entry.after_reasoning
+                else is_loose
+            ):
+                is_sent = (
+                    not entry.is_native(self._format)
+                    or openai_responses.without_id(entry.item) is not None
+                )
+                altered[entry.box_id] = is_sent
+                for part in () if is_sent else entry.parts:
+                    sent.call_ids.pop(self._conversation.links.get(id(part)), None)  # type: ignore[arg-type]
+        for link in [*sent.call_ids]:
+            if link.caller.is_native(self._format) and not self._has_needed(link.part, sent):
+                del sent.call_ids[link]
+        return altered
+
+    def _items(self, entry: Entry, sent: SentTurn, altered: Mapping[BoxId, bool]) -> list[Item]:
+        format, conversation = self._format, self._conversation
+        if entry.box_id < self._first_sent and not is_instruction(entry):
+            return []
+        if isinstance(entry, Words):
+            return entry.sent_as(format)
+        if altered.get(entry.box_id) is False:
+            return []
+        is_stale = sent.turn.thinking_is_stale or conversation.changed_before(entry.box_id)
+        keep_reasoning = format != "anthropic" or entry.role != "assistant" or not is_stale
+        items = self._with_links(entry, sent).sent_as(format, keep_reasoning)
+        if format == "openai-responses" and (
+            entry.box_id in altered or entry.box_id in conversation.repeated_items
+        ):
+            return [*filter(None, map(openai_responses.without_id, items))]
+        return items
+
+    def _with_links(self, entry: Message, sent: SentTurn) -> Message:
+        """Remove the parts whose other half is not sent, and rename the calls that need it."""
+        conversation, is_native = self._conversation, entry.is_native(self._format)
+        new_ids: dict[int, str | None] = {}
+        for part in entry.parts:
+            if isinstance(part, Call | Result):
+                link = conversation.links.get(id(part))
+                new_id = self._id_of(
+                    link
+                    or (
+                        conversation.needs.get(id(part))
+                        if is_native and type(part) is Result
+                        else None
+                    ),
+                    sent,
+                )
+                if new_id != part.id:
+                    new_ids[id(part)] = new_id
+            elif type(part) is Other and is_native:
+                link = conversation.links.get(id(part))
+                if not self._has_needed(part, sent) or (link and link not in sent.call_ids):
+                    new_ids[id(part)] = None
+        if not new_ids:
+            return entry
+        if is_native:
+            return _edited(entry, new_ids)
+        parts = (self._converted(part, new_ids.get(id(part), "")) for part in entry.parts)
+        return Message(entry.box_id, Reading(entry.role, [*filter(None, parts)]))
+
+    def _converted(self, part: Part, new_id: str | None) -> Part | None:
+        if new_id and isinstance(part, Call | Result):
+            return replace(part, id=new_id)
+        if new_id is None and isinstance(part, Result) and id(part) in self._conversation.needs:
+            return Text(f"[a later result of the call {part.id}]\n{all_words(part.parts)}")
+        return None if new_id is None else part
 
 
-def request(messages: list[Item], format: str) -> dict[str, Any]:
-    """Put messages under the keywords that a provider's SDK takes them by."""
-    if format != "anthropic":
-        return {"input" if format == "openai-responses" else "messages": messages}
-    system: list[Item] = []
-    count = next((n for n, m in enumerate(messages) if m.get("role") != "system"), len(messages))
-    for content in (message.get("content") for message in messages[:count]):
-        if isinstance(content, list):
-            system += content
-        elif isinstance(content, str) and content.strip():  # the API refuses a blank block
-            system.append({"type": "text", "text": content})
-    return ({"system": system} if system else {}) | {"messages": messages[count:]}
+def is_instruction(entry: Entry) -> bool:
+    """Tell whether a message is a system or developer one, and not a provider's compaction."""
+    return entry.role in _INSTRUCTIONS and not any(
+        type(it) is ProviderSummary for it in entry.parts
+    )
 
 
-def _without(item: Item, parts: Iterable[Part]) -> Item:
-    rest: Item = thaw(item)
-    paths = [part.path for part in parts if isinstance(part, Call | Result)]
-    for path in sorted(paths, reverse=True):
-        del holder(rest, path)[path[-1]]
-    if rest.get("tool_calls") == []:
-        del rest["tool_calls"]
-    return rest
+def handed_out(messages: tuple[list[Item], list[Item]], objects: ObjectAccess | None) -> list[Item]:
+    """Put the media into what `Export.messages` returned. It reads objects, so hold no lock."""
+    media.restore(messages[1], objects)
+    return messages[0]
+
+
+def is_counted(entry: Entry, block: BoxId) -> bool:
+    """Tell whether a provider reads a message, or its compaction block stands for it."""
+    return entry.box_id >= block or is_instruction(entry)
+
+
+def _edited(entry: Message, new_ids: Mapping[int, str | None]) -> Message:
+    """Return a message in its own format with some parts removed or renamed."""
+    item = thaw(entry.item)
+    linked = [
+        it for it in entry.parts if isinstance(it, Call | Result | Other) and id(it) in new_ids
+    ]
+    for part in sorted(linked, key=lambda it: it.path, reverse=True):
+        if new_id := new_ids[id(part)]:
+            place = holder(item, (*part.path, ""))
+            place[next(filter(place.__contains__, _ID_KEYS))] = new_id
+        elif part.path:
+            del holder(item, part.path)[part.path[-1]]
+        else:
+            return Message(entry.box_id, Reading(entry.role, []))
+    return Message.of(entry.box_id, item, entry.format or "")

@@ -1,117 +1,188 @@
 """Measures what is sent: the rendered text, or the messages in a format."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from math import ceil
 from typing import Protocol
 
+from kcode_session_history.domain.chatend import notices
 from kcode_session_history.domain.chatend.boxes import Dehydrated, Summarized
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
-from kcode_session_history.domain.chatend.projection import MARKER, SEPARATOR, item_text, shown_body
+from kcode_session_history.domain.chatend.projection import (
+    MARKER,
+    SEPARATOR,
+    item_text,
+    summary_text,
+)
 from kcode_session_history.domain.chatend.tokens import (
     ESTIMATED_BYTES_PER_TOKEN,
     byte_length,
     raw_tokens,
 )
 from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
-from kcode_session_history.domain.messages.export import Export
+from kcode_session_history.domain.messages.conversation import Conversation
+from kcode_session_history.domain.messages.entries import Entry, Weight, Words
+from kcode_session_history.domain.messages.export import Export, is_counted
+from kcode_session_history.domain.messages.formats.dialects import DIALECTS
+from kcode_session_history.domain.messages.parts import Item
 from kcode_session_history.domain.messages.transcript import Transcript
+from kcode_session_history.domain.messages.unpacking import entry_of
 
 IMAGE_TOKENS = 1600
 """What an image, a file or a sound is taken to cost, unless the caller knows better."""
 
-_HIDDEN = Dehydrated(0)
-BRACKET = 1  # each message is counted with the comma, or the closing bracket, after it
+_BYTES_PERCENT = 94  # The rest of a request's bytes is left for the tools and the settings.
 
 
 class Gauge(Protocol):
-    """The size of a context, and what each box adds to it. Make one under the ledger's lock."""
+    """The size of a context and of its boxes, in bytes of text. Hold the ledger's lock."""
 
-    partners: dict[BoxId, BoxId]
-    """The boxes that can only be shortened together."""
+    block: BoxId
+    """The box of the provider's own compaction block, or 0."""
 
-    def tokens(self, saved: int = 0) -> int:
-        """Estimate the context, were it `saved` bytes smaller."""
+    def tokens(self) -> int:
+        """Estimate the whole context."""
 
-    def sizes(self) -> dict[BoxId, int]:
-        """Give the bytes of each box that is sent."""
+    def excess(self, limit: int) -> int:
+        """Return how much must go to meet a limit in tokens. It is 0 or less if all fits."""
 
-    def short_size(self, box: Box, summary: str | None) -> int:
-        """Give a box's bytes with a summary, or else dehydrated."""
+    def budget(self, limit: int) -> int:
+        """Return what the sizes of the boxes and the summary may add up to."""
+
+    def size(self, entry: Entry) -> int:
+        """Return the size of a box as it is shown."""
+
+    def short_size(self, box: Box, body: str) -> int:
+        """Return the size that a box would have with a short body."""
+
+    def summary_size(self, text: str) -> int:
+        """Return the size of a compaction's summary."""
+
+    def as_sent(
+        self, bodies: Mapping[BoxId, str | None], summary: str
+    ) -> tuple[list[Item], list[Item]]:
+        """Return a summary and some boxes as `Export.messages` would, some with a short body."""
 
 
 class TextGauge:
     """Measures the rendered text."""
 
+    block = 0
+
     def __init__(self, ledger: Ledger, now: str) -> None:
-        self.partners: dict[BoxId, BoxId] = {}
-        self._ledger, self._now = ledger, now
+        self._ledger = ledger
+        self._footer = ledger.view(RenderedText).footer(now)
 
-    def tokens(self, saved: int = 0) -> int:
-        """Estimate the text, were it `saved` bytes shorter."""
-        with self._ledger.lock:
-            return self._ledger.view(RenderedText).footer(self._now, -saved).estimated_tokens
+    def tokens(self) -> int:
+        return self._footer.estimated_tokens
 
-    def sizes(self) -> dict[BoxId, int]:
-        """Give the bytes of each active box."""
-        boxes = self._ledger.boxes.values()
-        return {box.id: byte_length(item_text(box)) for box in boxes if box.phase != "retired"}
+    def excess(self, limit: int) -> int:
+        return (self.tokens() - limit) * ESTIMATED_BYTES_PER_TOKEN
 
-    def short_size(self, box: Box, summary: str | None) -> int:
-        """Give a shortened box's bytes, with those of the marker that it leaves behind."""
-        return byte_length(item_text(_shortened(box, summary))) + len(MARKER + SEPARATOR)
+    def budget(self, limit: int) -> int:
+        return self._footer.context_bytes - len(self._footer.text) - self.excess(limit)
+
+    def size(self, entry: Entry) -> int:
+        box = self._ledger.boxes[entry.box_id]
+        return self._with_markers(box, len(box.occurrences) - 1)
+
+    def short_size(self, box: Box, body: str) -> int:
+        return self._with_markers(_showing(box, body), len(box.occurrences))
+
+    def summary_size(self, text: str) -> int:
+        return byte_length(summary_text(text) + SEPARATOR) if text else 0
+
+    def as_sent(
+        self, bodies: Mapping[BoxId, str | None], summary: str
+    ) -> tuple[list[Item], list[Item]]:
+        messages = [{"role": "user", "content": summary}] if summary else []
+        for box_id, body in bodies.items():
+            box = self._ledger.boxes[box_id]
+            role = "assistant" if box.owner.kind == "kennedy" else "user"
+            messages.append(
+                {"role": role, "content": item_text(box if body is None else _showing(box, body))}
+            )
+        return messages, []
+
+    def _with_markers(self, box: Box, markers: int) -> int:
+        return byte_length(item_text(box)) + len(SEPARATOR) + markers * len(MARKER + SEPARATOR)
 
 
 class MessageGauge:
-    """Measures the messages in a format."""
+    """Measures the messages in a format, against a limit in tokens and the provider's in bytes."""
 
-    def __init__(self, ledger: Ledger, format: str, image_tokens: int) -> None:
-        transcript = ledger.view(Transcript)
-        export = Export(transcript, format)
-        self._entries = transcript.entries.copy()
-        self.partners = export.partners
-        self._format, self._export = format, export
+    def __init__(self, ledger: Ledger, format: str, image_tokens: int, limit: int) -> None:
+        self._ledger, self._format = ledger, format
         self._image_size = image_tokens * ESTIMATED_BYTES_PER_TOKEN
-        self._hidden_bodies: dict[int, str] = {}
-        self._sizes: dict[BoxId, int] = {}
-        self._total = BRACKET
-        for entry in export.entries():
-            size, media = entry.size(format)
-            self._sizes[entry.box_id] = size = size + media * self._image_size
-            self._total += size
-        self._sizes.pop(0, None)
-        self._counted = 0
-        # The provider's last count holds what no message does, such as the tools' definitions.
-        anchor = ledger.anchor
+        export = Export(ledger.view(Transcript).conversation(), format)
+        self.block = export.block.box_id if export.block else 0
+        weight = export.weight()
+        self._size = self._counted(weight)
+        self._offset = self._calibration()
+        # Where the bytes near their limit, a box's size is its larger share of the two limits.
+        most = DIALECTS[format].MAX_REQUEST_BYTES * _BYTES_PERCENT // 100
+        in_bytes = export.size_in_bytes() if self.block else weight.size + weight.media_bytes
+        scale = max(self.budget(limit), 1) / most
+        self._byte_excess = ceil((in_bytes - most) * scale)
+        self._byte_scale = scale if 2 * in_bytes > most else 0
+
+    def tokens(self) -> int:
+        return max(0, raw_tokens(self._size + self._offset))
+
+    def excess(self, limit: int) -> int:
+        return max((self.tokens() - limit) * ESTIMATED_BYTES_PER_TOKEN, self._byte_excess)
+
+    def budget(self, limit: int) -> int:
+        return limit * ESTIMATED_BYTES_PER_TOKEN - self._offset - 1
+
+    def size(self, entry: Entry) -> int:
+        # Anthropic's thinking is left out once a fit has changed something before it.
+        weight = entry.weight(
+            self._format, self._format != "anthropic" or entry.role != "assistant"
+        )
+        counted = self._counted(weight) if not self.block or is_counted(entry, self.block) else 0
+        if self._byte_scale:
+            return max(counted, ceil((weight.size + weight.media_bytes) * self._byte_scale))
+        return counted
+
+    def short_size(self, box: Box, body: str) -> int:
+        return self.size(entry_of(self._ledger, box, body))
+
+    def summary_size(self, text: str) -> int:
+        return Words(0, "user", text).weight(self._format).size
+
+    def as_sent(
+        self, bodies: Mapping[BoxId, str | None], summary: str
+    ) -> tuple[list[Item], list[Item]]:
+        transcript = self._ledger.view(Transcript)
+        conversation = Conversation(transcript.outcomes, lambda _: True)
+        conversation.append(Words(0, "user", summary))
+        for box_id, body in bodies.items():
+            box = self._ledger.boxes[box_id]
+            conversation.append(
+                transcript.entries[box_id] if body is None else entry_of(self._ledger, box, body)
+            )
+        return Export(conversation, self._format).messages()
+
+    def _counted(self, weight: Weight) -> int:
+        return weight.size + weight.media * self._image_size
+
+    def _calibration(self) -> int:
+        """Return what the provider last counted beyond our estimate, such as tool definitions."""
+        anchor = self._ledger.anchor
         match anchor and anchor.provider_data:
-            case {"sent": {"format": sent_as, "bytes": int(size), "media": int(media)}} if (
-                anchor and sent_as == format
-            ):
-                self._counted = anchor.input_tokens or 0
-                self._total -= size + media * self._image_size
-
-    def tokens(self, saved: int = 0) -> int:
-        """Estimate the messages, were they `saved` bytes smaller."""
-        return max(0, self._counted + raw_tokens(self._total - saved))
-
-    def sizes(self) -> dict[BoxId, int]:
-        """Give the bytes of each box that is sent."""
-        return self._sizes
-
-    def short_size(self, box: Box, summary: str | None) -> int:
-        """Give a shortened box's bytes."""
-        entry, body = self._entries[box.id], summary or self._hidden_body(box)
-        if box.id in self._export.new_ids:
-            size, media = self._export.renamed(entry.shortened(body)).size(self._format)
-        else:
-            size, media = entry.short_size(self._format, body)
-        return size + media * self._image_size
-
-    def _hidden_body(self, box: Box) -> str:
-        """Give a text as long as a dehydrated box's. Only the digits of the ID make it vary."""
-        if (body := self._hidden_bodies.get(digits := len(str(box.id)))) is None:
-            body = self._hidden_bodies[digits] = shown_body(_shortened(box, None))
-        return body
+            case {
+                "sent": {"format": self._format, "bytes": int(size), "media": int(media)} as sent
+            } if anchor:
+                # A count from before the provider's own compaction says nothing about now.
+                if not self.block or sent.get("block") == self.block:
+                    counted = (anchor.input_tokens or 0) * ESTIMATED_BYTES_PER_TOKEN
+                    return counted - self._counted(Weight(size, media))
+        return 0
 
 
-def _shortened(box: Box, summary: str | None) -> Box:
-    compact = _HIDDEN if summary is None else Summarized(0, summary)
-    return Box(box.id, box.name, box.owner, box.created_time, box.content, 0, [], "", compact)
+def _showing(box: Box, body: str) -> Box:
+    if body == notices.hidden(box.id):
+        return replace(box, compact=Dehydrated(box.canonical_event), hidden_by_fit=True)
+    return replace(box, compact=Summarized(box.canonical_event, body))

@@ -12,7 +12,7 @@ program's JSON library can reorder its keys.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -25,6 +25,7 @@ from kcode_session_history.domain.messages.parts import (
     Item,
     Other,
     Path,
+    ProviderSummary,
     Reading,
     Result,
     Text,
@@ -91,6 +92,17 @@ def unpack_edited(text: str, original: str, record: str) -> Any | None:
     return _filled(shape, moved, text)
 
 
+def with_pieces(text: str, record: str, edit: Callable[[list[str]], list[str]]) -> str:
+    """Edit the pieces of a box's text that fill its holes, and keep the labels between them."""
+    spans = [span[:2] for span in from_json(record)[2:]]
+    edited, done = edit([text[start:end] for start, end in spans]), 0
+    parts: list[str] = []
+    for (start, end), piece in zip(spans, edited, strict=True):
+        parts += text[done:start], piece
+        done = len(text) if end is None else end
+    return "".join([*parts, text[done:]])
+
+
 def has_words(content: BoxContent) -> bool:
     """Tell whether there is anything to summarize: a lone image or reasoning item has nothing."""
     try:
@@ -121,6 +133,8 @@ def _lines(reading: Reading) -> Iterator[tuple[str, str | Item, Path]]:
         elif isinstance(part, Result):
             if several:
                 yield f"[result of {part.id}]", "", ()
+        elif isinstance(part, ProviderSummary):
+            yield "[compaction]", "", ()
         elif not isinstance(part, Other):
             yield words(part), "", ()
         elif part is not REASONING or not several:

@@ -7,7 +7,8 @@ taken out, by code that knows no format.
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from operator import is_
+from typing import Any, NamedTuple, TypeAlias
 
 Item: TypeAlias = dict[str, Any]
 Path: TypeAlias = tuple[str | int, ...]
@@ -32,6 +33,13 @@ class Media:
     name: str = ""
 
     @property
+    def is_plain_image(self) -> bool:
+        """Whether it is an image that every provider takes."""
+        return self.kind == "image" and (
+            self.media_type in IMAGE_TYPES if self.data else bool(self.url)
+        )
+
+    @property
     def address(self) -> str:
         """The URL, or the data as one."""
         return f"data:{self.media_type};base64,{self.data}" if self.data else self.url
@@ -47,6 +55,10 @@ class Call:
     arguments: str | Item | None = None
     arguments_path: Path = ()
     freeform: bool = False
+    may_wait: bool = False
+    """Whether the provider takes it while it has no result."""
+    needs: str | None = None
+    """The ID of a call of the server's own that made this one, and must be sent with it."""
 
     @property
     def portable(self) -> bool:
@@ -76,16 +88,33 @@ class Result:
     parts: Sequence["Part"] = ()
     ok: bool = True
     portable: bool = True
+    running: bool = False
+    """Whether more results will follow for the same call."""
 
 
 @dataclass(slots=True)
 class Other:
-    """Anything that only its own format has, such as signed reasoning."""
+    """Anything that only its own format has, such as signed reasoning or a server's own tool."""
 
     label: str
+    path: Path = ()
+    gives: str | None = None
+    """The ID by which a later part answers this one."""
+    needs: str | None = None
+    """The ID of the earlier part that this one answers."""
 
 
-Part: TypeAlias = Text | Media | Call | Result | Other
+@dataclass(slots=True)
+class ProviderSummary:
+    """A provider's own compaction block, which stands for everything before it."""
+
+    text: str = ""
+    """It is empty if only the provider can read it."""
+    must_lead: bool = False
+    """Whether the provider refuses any message before it."""
+
+
+Part: TypeAlias = Text | Media | Call | Result | Other | ProviderSummary
 REASONING = Other("reasoning")
 
 
@@ -98,6 +127,23 @@ class Reading:
 
 
 ROLES = ("system", "developer", "user", "assistant")
+IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+"""The images that every provider takes."""
+
+
+class TurnItems(NamedTuple):
+    """The messages of one turn in a format, for its dialect to put in order."""
+
+    reply: list[Item]
+    results: list[Item]
+    """The results of the reply's calls, where the format wants them directly after it."""
+    rest: list[Item]
+    """What else comes before the next reply."""
+    is_converted: bool
+    """Whether the reply was added in another format."""
+    is_first: bool
+    """Whether no message but system ones has been sent before this turn."""
+    is_last: bool
 
 
 def json_text(value: object) -> str:
@@ -115,13 +161,19 @@ def parse_object(text: str) -> Item | None:
     return parsed if isinstance(parsed, dict) else None
 
 
+def media_type_of(given: str) -> str:
+    """Return a media type under the name that providers know it by."""
+    name = given.partition(";")[0].strip().lower()
+    return "image/jpeg" if name == "image/jpg" else name
+
+
 def media_at(kind: str, url: object, name: object = None) -> Media:
     """Describe media from a field that may hold a URL or a `data:` URL."""
     media = Media(kind, name=name if isinstance(name, str) else "")
     if isinstance(url, str):
         head, found, data = url.partition(";base64,")
         if found and head.startswith("data:"):
-            media.media_type, media.data = head.removeprefix("data:"), data
+            media.media_type, media.data = media_type_of(head.removeprefix("data:")), data
         else:
             media.url = url
     return media
@@ -145,7 +197,7 @@ def words(part: Part) -> str:
     """Give a part as text, for a place that takes nothing else. Media is only named."""
     if isinstance(part, Media):
         return f"[{part.kind}]"
-    return part.text if isinstance(part, Text) else ""
+    return part.text if isinstance(part, Text | ProviderSummary) else ""
 
 
 def all_words(parts: Iterable[Part]) -> str:
@@ -174,3 +226,8 @@ def replaced(value: Any, path: Path, new: object) -> Any:
     copy = value.copy()
     copy[path[0]] = replaced(value[path[0]], path[1:], new)
     return copy
+
+
+def with_changed(item: Item, key: str, old: list[Any], new: list[Any]) -> Item:
+    """Return an item with another list under a key, or the item itself if no member changed."""
+    return item if len(old) == len(new) and all(map(is_, old, new)) else {**item, key: new}

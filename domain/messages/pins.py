@@ -1,21 +1,12 @@
 """Pins, which keep `fit` from shortening a box."""
 
-from pydantic import Field, StrictBool
-
-from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import BoxCreated, CanonicalUpdated, Event
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Ledger, View
+from kcode_session_history.domain.chatend.views.folds import BoxPinned
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-
-
-class BoxPinned(CustomEvent, label="box-pinned"):
-    """A box was pinned or unpinned. Unlike an update, this leaves the model input as it is."""
-
-    box_id: BoxId = Field(alias="boxId")
-    pinned: StrictBool
 
 
 class Pins(View):

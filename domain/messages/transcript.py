@@ -1,204 +1,155 @@
-"""The active boxes as messages, kept up to date without rebuilding them.
+"""The boxes in the model input as messages, kept up to date without being rebuilt."""
 
-A box is worked out again only after an event names it, and only when somebody reads.
-"""
+from bisect import bisect_left, bisect_right
+from itertools import chain
+from operator import itemgetter
+from typing import Self
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Reversible
-from functools import partial
-from itertools import islice, product
-from operator import call
-from typing import Any, TypeVar, cast
-
-from kcode_session_history.domain.chatend import events as kinds
-from kcode_session_history.domain.chatend.boxes import BoxContent
-from kcode_session_history.domain.chatend.events import Event
-from kcode_session_history.domain.chatend.identifiers import BoxId
+from kcode_session_history.domain.chatend.events import (
+    BoxChange,
+    BoxCreated,
+    BoxRenamed,
+    Event,
+    ToolCompleted,
+    ToolInvoked,
+    box_named_in,
+)
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger, View
-from kcode_session_history.domain.chatend.projection import hydrated_body, shown_body
+from kcode_session_history.domain.chatend.views.folds import Folds
 from kcode_session_history.domain.messages import packing
-from kcode_session_history.domain.messages.entries import Entry, Message, Words
-from kcode_session_history.domain.messages.formats import dialects, openai_responses
-from kcode_session_history.domain.messages.formats.dialects import MessageFormat
-from kcode_session_history.domain.messages.parts import Result, Text, json_text
-
-T = TypeVar("T")
+from kcode_session_history.domain.messages.conversation import Conversation, EventResult
+from kcode_session_history.domain.messages.entries import Entry, Words
+from kcode_session_history.domain.messages.parts import REASONING, Result, Text, json_text
+from kcode_session_history.domain.messages.unpacking import (
+    added_message,
+    entry_of,
+    first_content,
+    short_body,
+)
 
 TOOL_INSTANCE = "provider-messages"
 """The `tool_instance` of the tool events, and of the result boxes, that messages make."""
 
-_CONTAINERS = (dict, list)
-_ROLES = {"system": "system", "kennedy": "assistant"}
-
-
-def _records_of_words() -> Iterator[tuple[str, tuple[str, str]]]:
-    for format, role in product(dialects.DIALECTS, ("system", "user", "assistant")):
-        item = {"role": role, "content": ""}
-        yield packing.pack(item, format, dialects.read(item, format))[1], (format, role)
-
-
-# A message that is only a role and a text is known by its record, which then needs no parsing.
-_WORDS = dict(_records_of_words())
-
 
 class Transcript(View):
-    """One ledger's entries, in the order in which their boxes were made."""
+    """The active boxes that are not folded. A box is read again only after an event names it."""
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
         self.entries: dict[BoxId, Entry] = {}
-        self.outcomes: dict[tuple[BoxId, str], Result] = {}
-        """The results of the calls that an event closed with no message, by box and call ID."""
-        self._hides_reasoning = False
-        self._copiers: dict[BoxId, Any] = {}
-        """What copies each stored message. One is made when it is first needed."""
-        self._uncopied: set[BoxId] = set()
+        """The entries, in the order in which their boxes were made."""
+        self.summary: Words | None = None
+        """The summary of the folded boxes. It has the ID of the last one, which gives its place."""
         self._callers: dict[str, BoxId] = {}
+        self.outcomes: dict[tuple[BoxId, str], EventResult] = {}
+        """The results of the calls that an event closed, by the caller's box and the call's ID."""
+        self._changes: list[tuple[EventId, BoxId]] = []
+        """For each event, the oldest box that it or any later event changed. Both ascend."""
+        self._conversation: Conversation | None = None
 
-    def items(self, last: int | None = None) -> list[Any]:
-        """Copy the stored messages."""
-        wanted = self._uncopied.intersection(self.box_ids(last)) if last else self._uncopied
-        for box_id in wanted:
-            self._copiers[box_id] = _copier(self.entries[box_id].item)
-        self._uncopied -= wanted
-        return list(map(call, _newest(self._copiers.values(), last)))
+    def branch(self, ledger: Ledger) -> Self:
+        """Copy the entries, but not the conversation, whose turns change as it grows."""
+        twin = super().branch(ledger)
+        twin.forget_conversation()
+        return twin
 
-    def box_ids(self, last: int | None = None) -> list[BoxId]:
-        """List the boxes of the stored messages."""
-        return list(_newest(self._copiers.keys(), last))
+    def forget_conversation(self) -> None:
+        """Make the next `conversation` start afresh."""
+        self._conversation = None
 
-    def newest_format(self) -> MessageFormat | None:
-        """Give the format of the newest message, if that is one of the three."""
-        names = (self.entries[box_id].format for box_id in self.box_ids(1))
-        return next(
-            (cast(MessageFormat, name) for name in names if name in dialects.DIALECTS), None
-        )
+    def conversation(self) -> Conversation:
+        """Return the entries and the summary, grouped into turns."""
+        if self._conversation is None:
+            conversation = Conversation(self.outcomes, self._changed_before)
+            for entry in self.with_summary():
+                conversation.append(entry)
+            self._conversation = conversation
+        return self._conversation
+
+    def with_summary(self) -> list[Entry]:
+        """List the entries, with the summary in its place."""
+        entries = list(self.entries.values())
+        if self.summary:
+            place = bisect_right(entries, self.summary.box_id, key=lambda entry: entry.box_id)
+            # A message that stays may be a result, which the summary must not part from its call.
+            while place < len(entries) and entries[place].role == "tool":
+                place += 1
+            entries.insert(place, self.summary)
+        return entries
 
     def apply(self, events: list[Event]) -> None:
-        """Work out again the boxes that the new events name."""
-        touched: dict[BoxId, None] = {}
+        """Read again the boxes that the new events name."""
+        folds, touched = self.ledger.view(Folds), []
+        changes = [(at, min(boxes)) for at, boxes in folds.moved_after(self.position) if boxes]
         for event in events:
             kind = event.kind
-            if type(kind) is kinds.BoxCreated or isinstance(kind, kinds.BoxChange):
-                touched[kind.box_id] = None
-            elif type(kind) is kinds.ToolInvoked or type(kind) is kinds.ToolCompleted:
-                self._note_call(kind)
-        # A new entry is only unlinked after one that is, so an append rarely walks the others.
-        newest = _newest(self.entries.values(), 1 if touched else 0)
-        relink = any(entry.hides_reasoning or entry.unlinked for entry in newest)
-        for box in map(self.ledger.boxes.__getitem__, touched):
-            if old := self.entries.get(box.id):
-                relink = self._hides_reasoning or relink
-            if box.phase != "retired":
-                relink |= self._put(self._entry(box)).hides_reasoning
-            elif old:
-                del self.entries[box.id]
-                self._copiers.pop(box.id, None)
-                self._uncopied.discard(box.id)
-        if relink:
-            self._relink()
+            if type(kind) is BoxCreated:
+                touched.append(kind.box_id)
+            elif isinstance(kind, BoxChange):
+                touched.append(kind.box_id)
+                if self._alters_message(kind):
+                    changes.append((event.id, kind.box_id))
+            elif type(kind) is ToolInvoked or type(kind) is ToolCompleted:
+                self._note_call(event.id, kind)
+        for change in sorted(changes):
+            del self._changes[bisect_left(self._changes, change[1], key=itemgetter(1)) :]
+            self._changes.append(change)
+        if changes:
+            fold, self._conversation = folds.current, None
+            self.summary = Words(fold.last, "user", fold.text) if fold and fold.text else None
+            moved = (boxes for _, boxes in folds.moved_after(self.position))
+            touched = sorted({*touched, *chain.from_iterable(moved)})
+        for box_id in touched:
+            if box_id > self.position or changes:
+                self._read(self.ledger.boxes[box_id], folds)
+        if changes:
+            self.entries = dict(sorted(self.entries.items(), key=itemgetter(0)))
 
-    def _put(self, entry: Entry) -> Entry:
-        self.entries[entry.box_id] = entry
-        if entry.format is not None:
-            self._copiers[entry.box_id] = None
-            self._uncopied.add(entry.box_id)
-        return entry
+    def _alters_message(self, change: BoxChange) -> bool:
+        """A rename shows only in the heading of a plain box."""
+        box = self.ledger.boxes[change.box_id]
+        has_heading = box.owner.kind in ("controller", "tool") and not packing.record_of(
+            first_content(self.ledger, box)
+        )
+        return type(change) is not BoxRenamed or has_heading
 
-    def _entry(self, box: Box) -> Entry:
-        entry = self._message(box)
-        if entry is None:
-            owner = box.owner.kind
-            heading = f"[{box.name}]\n" if owner in ("controller", "tool") else ""
-            return Words(box.id, _ROLES.get(owner, "user"), shown_body(box), None, heading)
-        return entry if box.compact is None else entry.shortened(shown_body(box))
+    def _read(self, box: Box, folds: Folds) -> None:
+        if box.phase == "retired" or box.id in folds.exchanges:
+            self.entries.pop(box.id, None)
+            return
+        is_new = box.id not in self.entries
+        entry = self.entries[box.id] = entry_of(self.ledger, box, short_body(box))
+        if entry.format == "openai-responses" and entry.role == "assistant":
+            entry.after_reasoning = self._reasoning_before(box.id)
+        if self._conversation and is_new:
+            self._conversation.append(entry)
 
-    def _message(self, box: Box) -> Entry | None:
-        """Read a box's message. Only its first content decides whether a box is a message.
+    def _reasoning_before(self, box_id: BoxId) -> BoxId | None:
+        boxes = self.ledger.boxes
+        previous = next((boxes[it] for it in range(box_id - 1, 0, -1) if it in boxes), None)
+        if previous and (content := first_content(self.ledger, previous)).text == "[reasoning]":
+            message = added_message(previous.id, content)
+            if message and message.format == "openai-responses" and REASONING in message.parts:
+                return previous.id
+        return None
 
-        An update with a record of its own replaces the message. Any other keeps the first shape.
-        """
-        first = self.ledger.events[box.id - 1].kind
-        assert isinstance(first, kinds.BoxCreated)
-        message = _read_message(box, first.content)
-        if message and packing.record_of(box.content) != packing.record_of(first.content):
-            return _read_message(box, box.content) or message
-        return message
+    def _changed_before(self, box_id: BoxId) -> bool:
+        """Tell whether a box, or any before it, has changed since it was made."""
+        later = bisect_right(self._changes, box_id, key=itemgetter(0))
+        return later < len(self._changes) and self._changes[later][1] <= box_id
 
-    def _relink(self) -> None:
-        """Take the IDs off the items that came with hidden reasoning, and give back the others'."""
-        hidden = self._hides_reasoning = False
-        for entry in list(self.entries.values()):
-            follows = entry.format == "openai-responses" and entry.role == "assistant"
-            if entry.hides_reasoning:
-                hidden = self._hides_reasoning = True
-            elif entry.unlinked != (hidden := hidden and follows and not entry.is_reasoning):
-                linked = self._put(self._entry(self.ledger.boxes[entry.box_id]))
-                if hidden:
-                    item = openai_responses.unlinked(linked.item)
-                    loose = Message(entry.box_id, openai_responses.read(item), entry.format, item)
-                    loose.unlinked = True
-                    self._put(loose)
-
-    def _note_call(self, kind: kinds.ToolInvoked | kinds.ToolCompleted) -> None:
+    def _note_call(self, event_id: EventId, kind: ToolInvoked | ToolCompleted) -> None:
         if kind.tool_instance != TOOL_INSTANCE or (call_id := kind.invocation_id) is None:
             return
-        if isinstance(kind, kinds.ToolInvoked):
+        if isinstance(kind, ToolInvoked):
             if (box_id := box_named_in(kind.arguments)) is not None:
                 self._callers[call_id] = box_id
-                self.outcomes.pop((box_id, call_id), None)
+                if self.outcomes.pop((box_id, call_id), None):
+                    self._conversation = None
         elif (caller := self._callers.pop(call_id, None)) and box_named_in(kind.outcome) is None:
-            self.outcomes[caller, call_id] = _result(call_id, kind.outcome)
-
-
-def _read_message(box: Box, content: BoxContent) -> Entry | None:
-    """Put a box's text into the message that some content describes, if it describes one."""
-    if (record := packing.record_of(content)) is None:
-        return None
-    text = hydrated_body(box)
-    if words := _WORDS.get(record):
-        return Words(box.id, words[1], text, words[0])
-    try:
-        format, item = packing.unpack(content.text, record)
-    except ValueError:
-        return None
-    if text != content.text:
-        try:
-            edited = packing.unpack_edited(text, content.text, record)
-        except (ValueError, LookupError, TypeError):
-            edited = None
-        if edited is None:
-            return Message(box.id, dialects.read(item, format), format, item).shortened(text)
-        item = edited
-    return Message(box.id, dialects.read(item, format), format, item)
-
-
-def _newest(values: Reversible[T], count: int | None) -> Iterable[T]:
-    if count is None:
-        return values
-    return reversed(list(islice(reversed(values), min(count, sys.maxsize))))
-
-
-def _copier(value: Any) -> Callable[[], Any]:
-    """Prepare a deep copy that visits only the containers. For a flat one, no Python code runs."""
-    if type(value) not in _CONTAINERS:
-        return lambda: value
-    members = value.items() if type(value) is dict else enumerate(value)
-    nested = {key: _copier(member) for key, member in members if type(member) in _CONTAINERS}
-    return partial(_copy, value, nested) if nested else value.copy
-
-
-def _copy(value: Any, nested: dict[Any, Callable[[], Any]]) -> Any:
-    copy = value.copy()
-    for key in nested:
-        copy[key] = nested[key]()
-    return copy
-
-
-def box_named_in(value: object) -> BoxId | None:
-    """Return the box that a tool event's arguments or outcome point to."""
-    box_id = value.get("boxId") if isinstance(value, dict) else None
-    return box_id if isinstance(box_id, int) else None
+            self.outcomes[caller, call_id] = EventResult(event_id, _result(call_id, kind.outcome))
+            self._conversation = None
 
 
 def _result(call_id: str, outcome: object) -> Result:

@@ -138,7 +138,7 @@ def _stored_kind(kind: EventKind) -> object:
                 "metadata": content.metadata,
             },
         }
-    if type(kind) is kinds.BoxDehydrated:
+    if type(kind) is kinds.BoxDehydrated and not kind.by_fit:
         return {"type": kind.type, "box_id": kind.box_id}
     if type(kind) is PendingAllocated:
         return {"type": kind.type, "resource": kind.resource.value}

@@ -8,6 +8,7 @@ from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.application.services.queries import SessionView
 from kcode_session_history.application.services.summaries import Health, SessionSummary
 from kcode_session_history.application.session import Session
+from kcode_session_history.application.streaming_reply import StreamingReply
 from kcode_session_history.application.worker import (
     IngressError,
     IngressHandler,
@@ -80,6 +81,7 @@ __all__ = [
     "StopStatus",
     "StorageError",
     "StoredObject",
+    "StreamingReply",
     "SyncFailedError",
     "UnsupportedFormatError",
 ]

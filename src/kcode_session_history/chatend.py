@@ -70,8 +70,9 @@ from kcode_session_history.domain.chatend.projection import (
 )
 from kcode_session_history.domain.chatend.tokens import ESTIMATED_BYTES_PER_TOKEN, estimate_tokens
 from kcode_session_history.domain.chatend.tool_slots import ToolSlot, ToolSlotInput, ToolState
-from kcode_session_history.domain.messages.fitting import FitResult, Summarizer
+from kcode_session_history.domain.messages.fitting import Compactor, FitResult, Summarizer
 from kcode_session_history.domain.messages.formats.dialects import MessageFormat
+from kcode_session_history.domain.messages.open_calls import ToolCall
 
 __all__ = [
     "ESTIMATED_BYTES_PER_TOKEN",
@@ -92,6 +93,7 @@ __all__ = [
     "CanonicalUpdated",
     "CapacityError",
     "Chatend",
+    "Compactor",
     "ContextProjection",
     "CustomEvent",
     "Dehydrated",
@@ -131,6 +133,7 @@ __all__ = [
     "SourceTerminated",
     "Summarized",
     "Summarizer",
+    "ToolCall",
     "ToolCompleted",
     "ToolInvoked",
     "ToolLayoutChanged",

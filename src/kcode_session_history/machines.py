@@ -11,6 +11,7 @@ from kcode_session_history.domain.machines import (
     LifecycleMachine,
     LogMachine,
     StopMachine,
+    ToolCallMachine,
     advance,
     facts_of,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "LifecycleMachine",
     "LogMachine",
     "StopMachine",
+    "ToolCallMachine",
     "advance",
     "facts_of",
 ]

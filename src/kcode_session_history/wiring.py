@@ -19,6 +19,7 @@ from kcode_session_history.domain.times import Clock
 from kcode_session_history.infrastructure.codecs import CODECS
 from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
+from kcode_session_history.infrastructure.prices import list_price
 
 DEFAULT_CACHE_BYTES = 128 * 1024 * 1024
 
@@ -77,7 +78,9 @@ def make_backend(store: Store, settings: Settings) -> Backend:
         clock=settings.get("clock"),
         ids=settings.get("ids") or uuid4,
         rules=rules,
-        pricing=Pricing(settings.get("default_provider_model"), settings.get("estimator")),
+        pricing=Pricing(
+            settings.get("default_provider_model"), settings.get("estimator"), list_price
+        ),
         archive=store.archive if archive is None else archive,
     )
 

@@ -6,6 +6,7 @@ tool's layout is shown.
 """
 
 from bisect import bisect_left
+from collections.abc import Container
 from dataclasses import dataclass
 
 from kcode_session_history.domain.chatend.events import (
@@ -25,8 +26,10 @@ from kcode_session_history.domain.chatend.projection import (
     SessionStatus,
     footer,
     item_text,
+    summary_text,
 )
 from kcode_session_history.domain.chatend.tokens import byte_length, context_limit, raw_tokens
+from kcode_session_history.domain.chatend.views.folds import Fold, Folds
 from kcode_session_history.domain.chatend.views.spending import Spending
 from kcode_session_history.domain.json_values import FrozenList
 
@@ -59,6 +62,8 @@ class RenderedText(View):
         self._size = 0
         self._hidden_size = 0
         self._stale_text = ""
+        self._fold: Fold | None = None
+        self._folded: Container[BoxId] = ()
 
     def render(self, now: str) -> str:
         """Return the model input, which is joined in one copy."""
@@ -90,7 +95,7 @@ class RenderedText(View):
         current = self.footer(now)
         return ContextProjection(
             items=FrozenList(self._items()),
-            stale_boxes=FrozenList(sorted(self.ledger.stale)),
+            stale_boxes=FrozenList(self._stale()),
             footer=current.text,
             estimated_tokens=current.estimated_tokens,
             raw_estimated_tokens=raw_tokens(current.context_bytes),
@@ -125,6 +130,15 @@ class RenderedText(View):
         ledger = self.ledger
         invalid: set[EventId] = set()
         touched, laid_out = set(), set()
+        folds, old_fold = ledger.view(Folds), self._fold
+        self._fold, self._folded = folds.current, folds.exchanges
+        for _, moved in folds.moved_after(self.position):
+            for box in map(ledger.boxes.__getitem__, moved):
+                invalid.update(box.occurrences)
+                touched.add(box.owner.tool_instance)
+        if self._fold is not old_fold:  # The markers before a summary are not shown.
+            start, end = sorted(fold.last if fold else 0 for fold in (old_fold, self._fold))
+            invalid.update(range(start, end, _RUN), [end])
         for event in events:
             kind = event.kind
             if isinstance(kind, BoxChange):
@@ -134,33 +148,41 @@ class RenderedText(View):
             elif isinstance(kind, ToolLayoutChanged):
                 laid_out.add(kind.tool_instance)
         if touched:
-            self._stale_text = ", ".join(map(str, sorted(ledger.stale)))
-        elif not laid_out:
-            return invalid
+            self._stale_text = ", ".join(map(str, self._stale()))
         for tool in laid_out.union(tool for tool in touched if tool in ledger.layouts):
             invalid.update(self._regroup(tool))
         return {(event_id - 1) // _RUN for event_id in invalid if event_id}
 
+    def _stale(self) -> list[BoxId]:
+        return sorted(box_id for box_id in self.ledger.stale if box_id not in self._folded)
+
     def _regroup(self, tool: str) -> list[EventId]:
         boxes = self.ledger.boxes
-        members = dict.fromkeys(key for key in self.ledger.layouts[tool] if boxes[key].active)
+        listed = self.ledger.layouts[tool]
+        members = dict.fromkeys(it for it in listed if boxes[it].active and it not in self._folded)
         old = self._groups.get(tool, _ToolGroup({}, 0))
         new = _ToolGroup(members, min((boxes[key].occurrences[-1] for key in members), default=0))
         self._groups[tool] = new
         moved = (boxes[key].occurrences[-1] for key in old.members.keys() ^ members.keys())
         return [old.shown_at, new.shown_at, *moved]
 
-    def _placed(self, index: int, start: int) -> list[tuple[EventId, Box]]:
+    def _placed(self, index: int, start: int) -> list[tuple[EventId, Box | Fold]]:
         """List what a run shows from a position. An event but its box's last is a marker."""
         boxes, groups = self.ledger.boxes, self._groups
-        placed = []
+        fold, folded = self._fold, self._folded
+        placed: list[tuple[EventId, Box | Fold]] = []
         for event in self.ledger.events[start : (index + 1) * _RUN]:
             kind, event_id = event.kind, event.id
             if type(kind) is not BoxCreated and not isinstance(kind, BoxChange):
                 continue
             box = boxes[kind.box_id]
+            if fold and event_id == fold.last and fold.text:
+                placed.append((fold.event_id, fold))
+            if box.id in folded:
+                continue
             if box.occurrences[-1] != event_id:
-                placed.append((event_id, box))
+                if fold is None or event_id > fold.last:
+                    placed.append((event_id, box))
             elif (group := groups.get(box.owner.tool_instance)) and box.id in group.members:
                 if group.shown_at == event_id:
                     placed += [(boxes[key].occurrences[-1], boxes[key]) for key in group.members]
@@ -172,12 +194,15 @@ class RenderedText(View):
         """Write a run from a position on. If that is not its first, what it has so far stays."""
         texts, hidden_size = [], 0
         for event_id, box in self._placed(index, start):
-            if box.occurrences[-1] != event_id:
+            if isinstance(box, Fold):
+                texts.append(summary_text(box.text))
+            elif box.occurrences[-1] != event_id:
                 texts.append(MARKER)
-                continue
-            texts.append(item_text(box))
-            if box.compact is not None:
-                hidden_size += byte_length(item_text(box, hydrate=True)) - byte_length(texts[-1])
+            else:
+                texts.append(item_text(box))
+                if box.compact is not None:
+                    whole = item_text(box, hydrate=True)
+                    hidden_size += byte_length(whole) - byte_length(texts[-1])
         text = SEPARATOR.join([*texts, ""])
         old, new = self._runs[index], _Run(byte_length(text), hidden_size)
         if start % _RUN:
@@ -189,7 +214,10 @@ class RenderedText(View):
         self._hidden_size += new.hidden_size - old.hidden_size
 
 
-def _item(event_id: EventId, box: Box) -> ProjectionItem:
+def _item(event_id: EventId, box: Box | Fold) -> ProjectionItem:
+    if isinstance(box, Fold):
+        text = summary_text(box.text)
+        return ProjectionItem(event_id, event_id, False, False, raw_tokens(byte_length(text)), text)
     marker = box.occurrences[-1] != event_id
     text = MARKER if marker else item_text(box)
     tokens = raw_tokens(byte_length(text))

@@ -10,11 +10,15 @@ from kcode_session_history.domain.chatend.events import (
     BoxSummarized,
     CapacityError,
     Event,
+    EventKind,
+    Note,
 )
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.ledger import Ledger, View
+from kcode_session_history.domain.chatend.views.folds import Compacted, CompactionUndone
 
 _RESHAPING = (BoxDehydrated, BoxSummarized, BoxRehydrated, CapacityError)
+_RESHAPING_LABELS = (Compacted.event_label, CompactionUndone.event_label)
 
 
 class BatchEnded(CustomEvent, label="session-history.batch"):
@@ -54,4 +58,8 @@ def only_reshapes(events: Sequence[Event]) -> bool:
     """Tell whether a batch adds no content: it hides, summarizes or restores boxes, or fails to."""
     if type(events[0].kind) is BoxCreated:  # The usual case is answered quickly.
         return False
-    return all(isinstance(it.kind, _RESHAPING) or BatchEnded.found_in(it.kind) for it in events)
+    return all(_reshapes(it.kind) or BatchEnded.found_in(it.kind) for it in events)
+
+
+def _reshapes(kind: EventKind) -> bool:
+    return kind.label in _RESHAPING_LABELS if type(kind) is Note else isinstance(kind, _RESHAPING)

@@ -1,18 +1,26 @@
 """The three formats: what each must be able to do, and how to tell them apart."""
 
 import re
-from typing import Literal, Protocol, TypeAlias
-from zlib import crc32
+from base64 import b32encode
+from hashlib import sha256
+from typing import Any, Literal, Protocol, TypeAlias
 
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.domain.messages.formats import anthropic, openai_chat, openai_responses
-from kcode_session_history.domain.messages.parts import Item, Other, Reading, flattened, unknown
+from kcode_session_history.domain.messages.parts import (
+    Item,
+    Other,
+    Reading,
+    TurnItems,
+    flattened,
+    unknown,
+)
 
 MessageFormat: TypeAlias = Literal["openai-chat", "openai-responses", "anthropic"]
 """OpenAI Chat Completions, OpenAI Responses, or Anthropic Messages."""
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_NOT_PLAIN = re.compile(r"[^A-Za-z0-9_-]")
+_SHORT_ID_LENGTH = 9
 
 
 class Dialect(Protocol):
@@ -24,6 +32,7 @@ class Dialect(Protocol):
     """The types of content that no other format has."""
     CALL_ID: re.Pattern[str]
     """The call IDs that the API takes."""
+    MAX_REQUEST_BYTES: int
 
     def read(self, item: Item) -> Reading:
         """Tell what a message holds."""
@@ -37,8 +46,17 @@ class Dialect(Protocol):
     def shorten(self, item: Item, reading: Reading, body: str) -> Item:
         """Put a short body in place of all that a message says."""
 
-    def join(self, reply: list[Item], results: list[Item], converted: bool) -> list[Item]:
-        """Lay out a reply of one or more messages, and its results."""
+    def mend(self, item: Item, *, keep_reasoning: bool) -> Item:
+        """Fix what the API would refuse in one message that has no `problem`."""
+
+    def lay_out(self, turn: TurnItems) -> list[Item]:
+        """Put a turn's messages into the order that the API wants, and drop the empty ones."""
+
+    def request(self, messages: list[Item]) -> dict[str, Any]:
+        """Return messages as keywords for the provider's SDK."""
+
+    def reply_of(self, response: Item) -> list[Item] | None:
+        """Return the messages of a whole response, or `None` if it is not one."""
 
 
 DIALECTS: dict[str, Dialect] = {
@@ -63,11 +81,16 @@ def read(item: object, format: str) -> Reading:
     return Reading("user", [unknown(item)])
 
 
-def call_id(given: str, format: str) -> str:
-    """Spell a call's ID so that a format's API takes it, keeping different IDs apart."""
-    if DIALECTS[format].CALL_ID.fullmatch(given):
-        return given
-    return f"{_NOT_PLAIN.sub('_', given[:31])}_{crc32(given.encode()):08x}"
+def takes_call_id(given: str, format: str, *, is_converted: bool) -> bool:
+    """Tell whether a call can keep its ID. Mistral serves Chat, and refuses other servers' IDs."""
+    if is_converted and format == "openai-chat" and len(given) > _SHORT_ID_LENGTH:
+        return False
+    return DIALECTS[format].CALL_ID.fullmatch(given) is not None
+
+
+def new_call_id(seed: str) -> str:
+    """Make a call ID that every provider takes: nine letters and digits."""
+    return b32encode(sha256(seed.encode()).digest()).decode()[:_SHORT_ID_LENGTH]
 
 
 def detect_format(item: Item) -> tuple[str, str] | None:

@@ -1,6 +1,7 @@
-"""The messages of OpenAI's Chat Completions API."""
+"""The messages of OpenAI's Chat Completions API, and what it and its imitators refuse."""
 
 import re
+from collections.abc import Collection, Iterator
 from functools import reduce
 from typing import Any
 
@@ -14,17 +15,23 @@ from kcode_session_history.domain.messages.parts import (
     Reading,
     Result,
     Text,
+    TurnItems,
     all_words,
+    json_text,
     media_at,
     replaced,
     text_or_blocks,
     unknown,
+    with_changed,
     words,
 )
 
 OWN_KEYS = frozenset({"tool_calls", "tool_call_id", "function_call"})
 OWN_PARTS = frozenset({"image_url", "file"})
-CALL_ID = re.compile(r".{1,40}")
+CALL_ID = re.compile(r".{1,64}")
+MAX_REQUEST_BYTES = 50_000_000
+
+_REASONING_KEYS = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
 # The older function calls have no ID, so their name pairs them.
 _BY_NAME = "function:"
 
@@ -35,6 +42,9 @@ def read(item: Item) -> Reading:
     if role == "assistant":
         if isinstance(refusal := item.get("refusal"), str):
             parts.append(Text(refusal, ("refusal",)))
+        match item.get("audio"):
+            case {"data": str(data)}:
+                parts.append(Media("audio", data=data))
         if isinstance(calls := item.get("tool_calls"), list):
             parts += [_call(call, ("tool_calls", index)) for index, call in enumerate(calls)]
         match item.get("function_call"):
@@ -58,7 +68,7 @@ def problem(item: Item, reading: Reading) -> str | None:
     if item.get("content") is None and role not in ("assistant", "function"):
         return "it has no content"
     if not isinstance(calls, list) or any(type(_call(call, ())) is not Call for call in calls):
-        return "each of tool_calls needs an id, and a function with a name and arguments as text"
+        return "each of tool_calls needs an id, and a function with a name and arguments"
     return None
 
 
@@ -88,7 +98,7 @@ def write(reading: Reading) -> list[Item]:
 def shorten(item: Item, reading: Reading, body: str) -> Item:
     """Put a short body in place of all that a message says. Its calls keep their IDs."""
     short = {**item, "content": body}
-    for key in ("refusal", "audio", "annotations", "reasoning", "reasoning_content"):
+    for key in ("refusal", "audio", "annotations", "parsed", *_REASONING_KEYS):
         short.pop(key, None)
     for part in reading.parts:
         if isinstance(part, Call) and part.arguments_path:
@@ -96,11 +106,91 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
     return short
 
 
-def join(reply: list[Item], results: list[Item], converted: bool) -> list[Item]:
-    """Lay out a reply and its results: one message has all the calls, and results come next."""
-    start = 0 if converted else next((n for n, m in enumerate(reply) if m.get("tool_calls")), -1)
-    results = sorted(results, key=lambda item: item.get("role") == "user")
-    return [*reply[:start], reduce(_merged, reply[start:]), *results]
+def mend(item: Item, *, keep_reasoning: bool) -> Item:
+    """Return a message that the API takes. One that needs no change is returned itself."""
+    if isinstance(content := item.get("content"), list):
+        parts = [_mended_part(part, item["role"]) for part in content]
+        item = with_changed(item, "content", content, parts)
+    if isinstance(calls := item.get("tool_calls"), list):
+        item = with_changed(item, "tool_calls", calls, [*map(_mended_call, calls)])
+        if not calls:
+            item = {key: value for key, value in item.items() if key != "tool_calls"}
+    match item:
+        case {"audio": {"id": audio_id, "data": _}}:
+            return {**item, "audio": {"id": audio_id}}
+        case {"role": "assistant", "content": None, "refusal": str(refusal)} if not item.get(
+            "tool_calls"
+        ):
+            return {**item, "content": refusal}
+        case {"role": "tool", "content": []}:
+            return {**item, "content": ""}
+    return item
+
+
+def lay_out(turn: TurnItems) -> list[Item]:
+    """Put a turn in order: one message has all the calls, and their results come next."""
+    keys = ("content", "tool_calls", "function_call", "audio")
+    reply = [message for message in turn.reply if any(map(message.get, keys))]
+    first_call = next((n for n, it in enumerate(reply) if it.get("tool_calls")), len(reply))
+    start = 0 if turn.is_converted else first_call
+    if len(reply) - start > 1:
+        reply = [*reply[:start], reduce(_merged, reply[start:])]
+    results = sorted(turn.results, key=lambda item: item["role"] == "user")
+    return reply + results + [message for message in turn.rest if message.get("content") != []]
+
+
+def request(messages: list[Item]) -> dict[str, Any]:
+    """Return the SDK's keywords."""
+    return {"messages": messages}
+
+
+def reply_of(response: Item) -> list[Item] | None:
+    """Return the message of a whole response. Of several choices, it is the first."""
+    match response:
+        case {"choices": [{"message": dict(message)}, *_]}:
+            return [message]
+    return None
+
+
+def traits_of(item: Item) -> Iterator[str]:
+    """Name what a reply shows about its server, which then wants the same of every reply."""
+    if isinstance(item.get("reasoning_content"), str):
+        yield "reasoning_content"
+    if any(
+        isinstance(call, dict) and call.get("extra_content")
+        for call in _list(item.get("tool_calls"))
+    ):
+        yield "extra_content"
+
+
+def with_traits(item: Item, traits: Collection[str]) -> Item:
+    """Give a reply with calls the keys that DeepSeek and Kimi, or Gemini, insist on."""
+    if not (calls := item.get("tool_calls")):
+        return item
+    if "reasoning_content" in traits and "reasoning_content" not in item:
+        item = {**item, "reasoning_content": ""}
+    if "extra_content" in traits and "extra_content" not in calls[0]:
+        unsigned = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+        item = {**item, "tool_calls": [{**calls[0], "extra_content": unsigned}, *calls[1:]]}
+    return item
+
+
+def _mended_part(given: Item, role: str) -> Item:
+    part = _part(given, ())
+    if not isinstance(part, Media):
+        return given
+    is_other_file = part.kind == "file" and part.media_type not in ("", "application/pdf")
+    if role != "user" or is_other_file:
+        return {"type": "text", "text": words(part)}
+    return given
+
+
+def _mended_call(call: Item) -> Item:
+    match call:
+        case {"function": {"arguments": dict(arguments)}}:
+            mended: Item = replaced(call, ("function", "arguments"), json_text(arguments))
+            return mended
+    return call
 
 
 def _merged(first: Item, second: Item) -> Item:
@@ -127,6 +217,8 @@ def _part(part: object, path: Path) -> Part:
             return Text(text, (*path, "refusal"))
         case {"type": "image_url", "image_url": {"url": url} | url}:
             return media_at("image", url)
+        case {"type": "video_url", "video_url": {"url": url} | url}:
+            return media_at("video", url)
         case {"type": "file", "file": dict(file)}:
             return media_at("file", file.get("file_data"), file.get("filename"))
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
@@ -136,7 +228,10 @@ def _part(part: object, path: Path) -> Part:
 
 def _call(call: object, path: Path) -> Part:
     match call:
-        case {"id": str(call_id), "function": {"name": str(name), "arguments": str(text)}}:
+        case {
+            "id": str(call_id),
+            "function": {"name": str(name), "arguments": str() | dict() as text},
+        }:
             return Call(call_id, name, path, text, (*path, "function", "arguments"))
         case {"id": str(call_id), "custom": {"name": str(name), "input": str(text)}}:
             return Call(call_id, name, path, text, (*path, "custom", "input"), freeform=True)
@@ -148,10 +243,10 @@ def _call(call: object, path: Path) -> Part:
 def _user_content(reading: Reading) -> str | list[Item]:
     blocks: list[Item] = []
     for part in reading.parts:
-        if isinstance(part, Media) and part.kind == "image" and part.address:
+        if isinstance(part, Media) and part.is_plain_image:
             blocks.append({"type": "image_url", "image_url": {"url": part.address}})
-        elif isinstance(part, Media) and part.kind == "file" and part.data:
-            file = {"filename": part.name or "file", "file_data": part.address}
+        elif isinstance(part, Media) and part.media_type == "application/pdf" and part.data:
+            file = {"filename": part.name or "file.pdf", "file_data": part.address}
             blocks.append({"type": "file", "file": file})
         elif text := words(part):
             blocks.append({"type": "text", "text": text})

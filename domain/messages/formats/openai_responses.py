@@ -1,6 +1,9 @@
-"""The items of OpenAI's Responses API."""
+"""The items of OpenAI's Responses API, and what it refuses."""
 
 import re
+from contextlib import suppress
+from itertools import chain
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -13,19 +16,23 @@ from kcode_session_history.domain.messages.parts import (
     Other,
     Part,
     Path,
+    ProviderSummary,
     Reading,
     Result,
     Text,
+    TurnItems,
     all_words,
     media_at,
     text_or_blocks,
     unknown,
+    with_changed,
     words,
 )
 
 OWN_KEYS: frozenset[str] = frozenset()
 OWN_PARTS = frozenset({"input_text", "output_text", "input_image", "input_file"})
 CALL_ID = re.compile(r".{1,64}")
+MAX_REQUEST_BYTES = 50_000_000
 
 # Calls to the API's built-in tools, which the caller answers with an item of their own kind.
 _BUILT_IN_CALLS = frozenset(
@@ -46,18 +53,8 @@ _BUILT_IN_RESULTS = frozenset(
 )
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
-# These steer the API, or other items point to them. As system items, `fit` leaves them alone.
-_CONTROLS = frozenset(
-    {
-        "compaction",
-        "compaction_trigger",
-        "configuration_update",
-        "item_reference",
-        "mcp_approval_request",
-        "mcp_approval_response",
-        "mcp_list_tools",
-    }
-)
+# These steer the API. As system items, `fit` leaves them alone.
+_CONTROLS = frozenset({"compaction_trigger", "configuration_update"})
 
 
 def read(item: Item) -> Reading:
@@ -74,7 +71,10 @@ def read(item: Item) -> Reading:
             path = ("input",) if freeform else ("arguments",)
             name, text = item.get("name"), item.get(path[0])
             if isinstance(name, str) and isinstance(text, str):
-                return Reading("assistant", [Call(key, name, (), text, path, freeform)])
+                waits, program = item.get("async") is True, _program_of(item)
+                return Reading(
+                    "assistant", [Call(key, name, (), text, path, freeform, waits, program)]
+                )
     if kind == "reasoning":
         return Reading("assistant", [REASONING])
     if kind == "image_generation_call" and isinstance(data := item.get("result"), str):
@@ -93,6 +93,8 @@ def problem(item: Item, reading: Reading) -> str | None:
         return "it has no content" if item.get("content") is None else None
     if kind in _CALLS and not isinstance(reading.parts[0], Call):
         return "a call needs a call_id, a name, and its arguments as text"
+    if kind == "compaction" and not isinstance(item.get("encrypted_content"), str):
+        return "a compaction needs its encrypted_content"
     if kind in _RESULTS and not isinstance(item.get("output"), str | list):
         return "output must be text or a list"
     return None
@@ -103,7 +105,7 @@ def write(reading: Reading) -> list[Item]:
     items: list[Item] = [
         {"type": "function_call_output", "call_id": part.id, "output": _input(part)}
         for part in reading.parts
-        if isinstance(part, Result)
+        if isinstance(part, Result) and part.portable
     ]
     role = "user" if reading.role == "tool" else reading.role
     if content := _input(reading) if role == "user" else all_words(reading.parts):
@@ -116,7 +118,7 @@ def write(reading: Reading) -> list[Item]:
             "arguments": part.arguments_text(),
         }
         for part in reading.parts
-        if isinstance(part, Call)
+        if isinstance(part, Call) and part.portable
     ]
 
 
@@ -127,8 +129,15 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
         return {**item, "input": body}
     if type(part) is Call and part.portable:
         return {**item, "arguments": to_json({"note": body}).decode()}
-    if type(part) is Result and part.portable:
+    if type(part) is Result and (part.portable or isinstance(item.get("output"), str)):
         return {**item, "output": body}
+    if item.get("type") == "shell_call_output":
+        outcome = {"type": "exit", "exit_code": 0}
+        with suppress(LookupError, TypeError):
+            outcome = item["output"][-1]["outcome"]
+        return {**item, "output": [{"stdout": body, "stderr": "", "outcome": outcome}]}
+    if item.get("type") == "image_generation_call":
+        return {**item, "result": None}
     if (item.get("type") or "message") != "message" or "role" not in item:
         return {"role": "user" if reading.role == "tool" else reading.role, "content": body}
     if not isinstance(item.get("content"), list):
@@ -138,29 +147,82 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
     return {**item, "content": [{"type": "input_text", "text": body}]}
 
 
-def join(reply: list[Item], results: list[Item], converted: bool) -> list[Item]:
-    """Lay out a reply and its results. Each item stands alone."""
-    return reply + results
+def mend(item: Item, *, keep_reasoning: bool) -> Item:
+    """Return an item that the API takes. One that needs no change is returned itself."""
+    if item.get("type") == "reasoning" and item.get("summary") is None:
+        return {**item, "summary": []}
+    key = "content" if "role" in item else "output" if item.get("type") in _RESULTS else ""
+    if not isinstance(parts := item.get(key), list):
+        return item
+    is_reply = item.get("role") == "assistant"
+    return with_changed(item, key, parts, [_mended_part(part, is_reply) for part in parts])
 
 
-def unlinked(item: Item) -> Item:
-    """Take the ID off an item whose reasoning is not sent: by it, the API would ask for that."""
-    if "id" in item and item.get("type") in _CALLS:
+def lay_out(turn: TurnItems) -> list[Item]:
+    """Put a turn in order. Each item stands alone, so little is left to do."""
+    items = chain(turn.reply, turn.results, turn.rest)
+    return [item for item in items if "role" not in item or item.get("content") != []]
+
+
+def request(messages: list[Item]) -> dict[str, Any]:
+    """Return the SDK's keywords."""
+    return {"input": messages}
+
+
+def reply_of(response: Item) -> list[Item] | None:
+    """Return the items of a whole response."""
+    output = response.get("output")
+    return output if isinstance(output, list) and "type" not in response else None
+
+
+def without_id(item: Item) -> Item | None:
+    """Take the ID off an item, or return `None` if it cannot be sent without one."""
+    if "id" not in item:
+        return item
+    if item.get("type") in (*_CALLS, *_RESULTS) or item.get("role") in (
+        "user",
+        "system",
+        "developer",
+    ):
         return {key: value for key, value in item.items() if key != "id"}
-    if "id" in item and item.get("role") == "assistant":
+    if item.get("role") == "assistant":
         phase = {"phase": item["phase"]} if "phase" in item else {}
         return {"role": "assistant", "content": all_words(read(item).parts), **phase}
-    return item
+    return None
+
+
+def _mended_part(given: Any, is_reply: bool) -> Any:
+    part = _part(given, ())
+    wanted = ("output_text", "refusal") if is_reply else ("input_text",)
+    if (type(part) is Text and given["type"] not in wanted) or (is_reply and type(part) is Media):
+        return {"type": wanted[0], "text": words(part)} | ({"annotations": []} if is_reply else {})
+    return given
+
+
+def _program_of(item: Item) -> str | None:
+    caller = item.get("caller")
+    program = caller.get("caller_id") if isinstance(caller, dict) else None
+    return program if isinstance(program, str) else None
 
 
 def _read_built_in(item: Item, kind: str) -> Reading:
     call_id = item.get("call_id", item.get("id") if kind == "local_shell_call_output" else None)
+    if item.get("execution") == "server":
+        return Reading("assistant", [Other(kind)])
     if isinstance(call_id, str) and kind in _BUILT_IN_CALLS:
-        return Reading("assistant", [Call(call_id, kind, ())])
+        call = Call(call_id, kind, (), may_wait=kind == "program", needs=_program_of(item))
+        return Reading("assistant", [call])
     if isinstance(call_id, str) and kind in _BUILT_IN_RESULTS:
         return Reading("tool", [Result(call_id, (), _content(item, "output"), portable=False)])
+    if kind == "compaction":
+        return Reading("system", [ProviderSummary()])
     if kind in _CONTROLS or item.get("role") in ("system", "developer"):
         return Reading("system", [Other(kind)])
+    if kind == "mcp_approval_request" and isinstance(request_id := item.get("id"), str):
+        return Reading("assistant", [Other(kind, gives=request_id)])
+    if isinstance(request_id := item.get("approval_request_id"), str):
+        role = "tool" if kind == "mcp_approval_response" else "assistant"
+        return Reading(role, [Other(kind, needs=request_id)])
     if kind.endswith("_output"):
         return Reading("tool", _content(item, "output") if kind in _RESULTS else [Other(kind)])
     return Reading("assistant", [Other(kind)])
@@ -186,6 +248,10 @@ def _part(part: object, path: Path) -> Part:
         case {"type": "input_file", **rest}:
             source = rest.get("file_data") or rest.get("file_url")
             return media_at("file", source, rest.get("filename"))
+        case {"type": "input_audio", "audio_url": url}:
+            return media_at("audio", url)
+        case {"type": "input_video", "video_url": url}:
+            return media_at("video", url)
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
             return Media("audio", data=data)
     return unknown(part)
@@ -194,7 +260,7 @@ def _part(part: object, path: Path) -> Part:
 def _input(whole: Reading | Result) -> str | list[Item]:
     blocks: list[Item] = []
     for part in whole.parts:
-        if isinstance(part, Media) and part.kind == "image" and part.address:
+        if isinstance(part, Media) and part.is_plain_image:
             blocks.append({"type": "input_image", "image_url": part.address, "detail": "auto"})
         elif isinstance(part, Media) and part.kind == "file" and part.data:
             name = part.name or "file"

@@ -8,8 +8,9 @@ Adapters are made for each request, so the open handles belong to the history an
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from hashlib import sha256
 from threading import Lock
@@ -18,17 +19,17 @@ from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
 
-from kcode_session_history.aio import AsyncSessionHistory, AsyncSummarizer
+from kcode_session_history.aio import AsyncSessionHistory
 from kcode_session_history.aio._threads import blocking
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control.records import Phase, SessionRecord
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError, StorageError
-from kcode_session_history.domain.messages.fitting import Summarizer
 from kcode_session_history.wiring import SessionHistory
 
 T = TypeVar("T")
+Q = TypeVar("Q")
 
 OPEN_HANDLES = 16
 """How many conversations of a history stay open. The rest wait in its own, bounded cache."""
@@ -48,6 +49,8 @@ class _Handle:
 
 _handles: WeakKeyDictionary[SessionHistory, OrderedDict[str, _Handle]] = WeakKeyDictionary()
 _handles_lock = Lock()
+_held: ContextVar[Lock] = ContextVar("held")
+"""The lock of the conversation that the running call acts on."""
 
 
 class Conversations:
@@ -119,15 +122,18 @@ class Conversations:
         handle = self._handle(key)
         with handle.lock:
             while (next_start := self._open(key, handle, refresh)) is None:
-                assert handle.session is not None
-                seen = handle.session.state.next_id
+                session = handle.session
+                assert session is not None
+                seen = session.state.next_id
                 try:
-                    return act(handle.session)
+                    _held.set(handle.lock)
+                    return act(session)
                 except ConflictError:
                     # It is tried again only if another writer got in first, or the session ended.
                     if (
                         self._is_active(handle, refresh=True)
-                        and handle.session.state.next_id == seen
+                        and handle.session is session
+                        and session.state.next_id == seen
                     ):
                         raise
                 except StorageError:
@@ -195,18 +201,27 @@ def require_name(given: object) -> str:
     return given
 
 
-def summarizing_once(summarize: AsyncSummarizer) -> Summarizer:
-    """Prepare a summarizer for one call in a thread, which asks it only once about any content.
+def asking_once(
+    function: Callable[[Q], Awaitable[str | None] | str | None] | None,
+) -> Callable[[Q], str | None] | None:
+    """Prepare a user's summarizer for one call in a thread, with the conversation unlocked.
 
-    Were it asked again after each conflict, two slow writers could undo each other for ever.
+    It is asked only once about any content. Were it asked again after each conflict, two slow
+    writers could undo each other for ever.
     """
-    ask, answers = blocking(summarize), dict[bytes, str | None]()
+    if function is None:
+        return None
+    ask, answers = blocking(function), dict[bytes, str | None]()
 
-    def answer(box: BoxState) -> str | None:
-        content = box.canonical.content
-        key = sha256(to_json([content.text, content.metadata])).digest()
-        if key not in answers:
-            answers[key] = ask(box)
+    def answer(question: Q) -> str | None:
+        content = question.canonical.content if isinstance(question, BoxState) else question
+        if (key := sha256(to_json(content)).digest()) not in answers:
+            lock = _held.get()
+            lock.release()
+            try:
+                answers[key] = ask(question)
+            finally:
+                lock.acquire()
         return answers[key]
 
     return answer

@@ -6,12 +6,9 @@ from agents import TResponseInputItem
 from agents.memory import SessionABC, SessionSettings
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 
-from kcode_session_history.adapters._conversations import (
-    Conversations,
-    require_name,
-    summarizing_once,
-)
+from kcode_session_history.adapters._conversations import Conversations, asking_once, require_name
 from kcode_session_history.aio import AsyncSessionHistory, AsyncSummarizer
+from kcode_session_history.aio._async_session import AsyncCompactor
 from kcode_session_history.aio._threads import in_thread, in_waiting_thread
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain.checks import require_count, require_list
@@ -40,27 +37,28 @@ class HistorySession(SessionABC):
         effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
         fit_limit: int | None = None,
         summarize: AsyncSummarizer | None = None,
+        compact: AsyncCompactor | None = None,
     ) -> None:
-        if summarize is not None and fit_limit is None:
-            raise InvalidInputError("summarize needs a fit_limit")
+        if (summarize or compact) and fit_limit is None:
+            raise InvalidInputError(f"{'summarize' if summarize else 'compact'} needs a fit_limit")
         self.session_id = require_name(session_id)
         self.session_settings = coerce_session_settings(session_settings or SessionSettings())
         self._conversations = Conversations(history, "openai-agents", effective_context_tokens)
         self._fit_limit = None if fit_limit is None else require_count(fit_limit, "fit_limit", 1)
-        self._summarize = summarize
+        self._summarize, self._compact = summarize, compact
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """Give the items in order: all of them, or the last `limit`."""
         limit = resolve_session_limit(limit, self.session_settings)
         last = None if limit is None or limit < 0 else limit
-        summarize = self._summarize and summarizing_once(self._summarize)
+        summarize, compact = asking_once(self._summarize), asking_once(self._compact)
 
         def read(session: Session) -> list[TResponseInputItem]:
             if self._fit_limit:
-                session.fit(self._fit_limit, format=_FORMAT, summarize=summarize)
-            return session.state.stored_messages(last)
+                session.fit(self._fit_limit, format=_FORMAT, summarize=summarize, compact=compact)
+            return session.state.stored_messages(last, fitted=bool(self._fit_limit))
 
-        run = in_waiting_thread if summarize else in_thread
+        run = in_waiting_thread if summarize or compact else in_thread
         return await run(self._conversations.use, self.session_id, read) or []
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:

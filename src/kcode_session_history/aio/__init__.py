@@ -7,17 +7,21 @@ afterwards. A cancelled write may therefore have been made.
 from kcode_session_history.aio._async_history import AsyncSessionHistory
 from kcode_session_history.aio._async_session import (
     AsyncBatch,
+    AsyncCompactor,
     AsyncObjectStream,
     AsyncSession,
+    AsyncStreamingReply,
     AsyncSummarizer,
 )
 from kcode_session_history.aio._bridge import Opening
 
 __all__ = [
     "AsyncBatch",
+    "AsyncCompactor",
     "AsyncObjectStream",
     "AsyncSession",
     "AsyncSessionHistory",
+    "AsyncStreamingReply",
     "AsyncSummarizer",
     "Opening",
 ]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from kcode_session_history.aio._bridge import Wrapper, opening_twin, twin, writing_twin
 from kcode_session_history.aio._threads import (
@@ -20,6 +20,7 @@ from kcode_session_history.application.event_writer import EventWriter, Time
 from kcode_session_history.application.object_data import ObjectStream
 from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.application.session import Session
+from kcode_session_history.application.streaming_reply import StreamingReply
 from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.boxes import BoxState
 from kcode_session_history.domain.chatend.identifiers import PendingId
@@ -32,6 +33,20 @@ W = TypeVar("W", bound=Session | Batch)
 
 AsyncSummarizer: TypeAlias = Callable[[BoxState], Awaitable[str | None] | str | None]
 """Gives a box's summary, or `None` to hide it. A plain function runs in a worker thread."""
+
+
+AsyncCompactor: TypeAlias = Callable[[list[Any]], Awaitable[str | None] | str | None]
+"""Returns a summary of the messages that are being folded."""
+
+
+class AsyncStreamingReply(Wrapper[StreamingReply]):
+    """A `StreamingReply` whose calls are awaited."""
+
+    async def write(self, text: str) -> None:
+        """Add text. It never waits for the disk, so it needs no thread."""
+        self.sync.write(text)
+
+    finish = twin(StreamingReply.finish)
 
 
 class AsyncObjectStream(Wrapper[ObjectStream]):
@@ -70,6 +85,12 @@ class AsyncEventWriter(Wrapper[W]):
     apply_box_representations = writing_twin(EventWriter.apply_box_representations)
     apply_tool_slots = writing_twin(EventWriter.apply_tool_slots)
 
+    undo_compaction = writing_twin(EventWriter.undo_compaction)
+    request_approval = writing_twin(EventWriter.request_approval)
+    approve = writing_twin(EventWriter.approve)
+    deny = writing_twin(EventWriter.deny)
+    start_tool_call = writing_twin(EventWriter.start_tool_call)
+
     add_messages = writing_twin(EventWriter.add_messages)
     pop_messages = writing_twin(EventWriter.pop_messages)
     record_usage = writing_twin(EventWriter.record_usage)
@@ -87,22 +108,38 @@ class AsyncEventWriter(Wrapper[W]):
         *,
         format: MessageFormat | None = None,
         summarize: AsyncSummarizer | None = None,
+        compact: AsyncCompactor | None = None,
         image_tokens: int = IMAGE_TOKENS,
         recorded_at: Time = None,
     ) -> FitResult:
-        """Shorten boxes until the context is under a limit. The summarizer may be async."""
+        """Bring the context under a limit. Either function may be async, and can be cancelled."""
         call = partial(
             self.sync.fit,
             limit,
             format=format,
             summarize=blocking(summarize) if callable(summarize) else summarize,
+            compact=blocking(compact) if callable(compact) else compact,
             image_tokens=image_tokens,
             recorded_at=recorded_at,
         )
-        if summarize:
+        if summarize or compact:
             return await self._summarizing(call)
         async with self.turns.next():
             return await in_thread(call)
+
+    async def compact(
+        self,
+        summarize: AsyncCompactor | None = None,
+        *,
+        keep_tokens: int,
+        format: MessageFormat | None = None,
+        recorded_at: Time = None,
+    ) -> FitResult:
+        """Fold all but the newest `keep_tokens` into a summary. `summarize` may be async."""
+        ask = blocking(summarize) if callable(summarize) else summarize
+        return await self._summarizing(
+            self.sync.compact, ask, keep_tokens=keep_tokens, format=format, recorded_at=recorded_at
+        )
 
 
 class AsyncBatch(AsyncEventWriter[Batch]):
@@ -144,6 +181,7 @@ class AsyncSession(AsyncEventWriter[Session]):
         """Whether the log has been ended."""
         return self.sync.is_sealed
 
+    streaming_reply = opening_twin(Session.streaming_reply, AsyncStreamingReply)
     stage_object = writing_twin(Session.stage_object)
     read_object = twin(Session.read_object)
     open_object = opening_twin(Session.open_object, AsyncObjectStream)

@@ -1,19 +1,22 @@
 """Runs blocking calls in worker threads, and never abandons one."""
 
 import asyncio
+import concurrent.futures
 import os
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from contextvars import copy_context
-from inspect import isawaitable
-from typing import Generic, ParamSpec, TypeVar
+from functools import partial
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-_MAX_THREADS = 64
+_running = threading.local()
 
 
 class _Job(asyncio.Future[None], Generic[T]):
@@ -24,15 +27,24 @@ class _Job(asyncio.Future[None], Generic[T]):
         self._call, self._context = call, copy_context()
         self.value: T
         self.error: BaseException | None = None
+        self.is_abandoned = False
+        """Whether the task has been cancelled."""
+        self.waits_for: Future[Any] | None = None
+        """The user's function that the call is waiting for. A cancellation ends that wait."""
 
     def cancel(self, msg: object = None) -> bool:
+        self.is_abandoned = True
+        if self.waits_for:
+            self.waits_for.cancel()
         return False
 
     def run(self) -> None:
+        _running.job = self
         try:
             self.value = self._context.run(self._call)
         except BaseException as error:
             self.error = error
+        _running.job = None
         with suppress(RuntimeError):  # The loop was closed.
             self.get_loop().call_soon_threadsafe(self.set_result, None)
 
@@ -40,7 +52,8 @@ class _Job(asyncio.Future[None], Generic[T]):
 class Threads:
     """A thread pool of our own. The loop's default one is small, and the application needs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = 64) -> None:
+        self._size = size
         self._start()
         os.register_at_fork(after_in_child=self._start)  # A child has none of the threads.
 
@@ -56,12 +69,16 @@ class Threads:
             raise job.error
         return job.value
 
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        """Start a call, without waiting for it."""
+        return self._executor.submit(call)
+
     def _start(self) -> None:
-        self._executor = ThreadPoolExecutor(_MAX_THREADS, "session-history")
+        self._executor = ThreadPoolExecutor(self._size, "session-history")
 
 
 in_thread = Threads()
-in_waiting_thread = Threads()
+in_waiting_thread = Threads(1024)
 """For calls that wait on a summarizer or on a running command, and must not hold up the rest."""
 in_batch_thread = Threads()
 """For a batch's summarizers. Each thread of `in_waiting_thread` may be waiting for that batch."""
@@ -81,16 +98,28 @@ async def entered(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
 
 
 def blocking(function: Callable[P, T | Awaitable[T]]) -> Callable[P, T]:
-    """Let a worker thread call a function that may be async. It is awaited on the running loop."""
-    loop = asyncio.get_running_loop()
+    """Let a worker thread call a user's function, which may be async, until its task is cancelled.
 
-    async def wait_for(awaitable: Awaitable[T]) -> T:
-        return await awaitable
+    An async function is then cancelled too. A plain one runs to its end in a thread of its own.
+    """
+    loop, context = asyncio.get_running_loop(), copy_context()
+
+    async def answer(*args: P.args, **kwargs: P.kwargs) -> T:
+        if iscoroutinefunction(function):
+            result: T | Awaitable[T] = function(*args, **kwargs)
+        else:
+            call = partial(context.copy().run, partial(function, *args, **kwargs))
+            result = await asyncio.wrap_future(in_waiting_thread.submit(call))
+        return await result if isawaitable(result) else result
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        result = function(*args, **kwargs)
-        if isawaitable(result):
-            return asyncio.run_coroutine_threadsafe(wait_for(result), loop).result()
-        return result
+        job: _Job[Any] = _running.job
+        job.waits_for = running = asyncio.run_coroutine_threadsafe(answer(*args, **kwargs), loop)
+        if job.is_abandoned:
+            running.cancel()
+        try:
+            return running.result()
+        except concurrent.futures.CancelledError:
+            raise asyncio.CancelledError from None
 
     return call

@@ -18,7 +18,7 @@ from kcode_session_history.cli._output import echo_json, working
 @click.option(
     "--machine",
     "name",
-    type=click.Choice(["lifecycle", "completion", "log", "command", "stop", "box"]),
+    type=click.Choice(["lifecycle", "completion", "log", "command", "stop", "box", "tool-call"]),
     default="lifecycle",
     show_default=True,
     help="The state machine to draw.",

@@ -43,11 +43,14 @@ def import_(
                 session = rehearsal.create_session(effective_context_tokens=context_tokens)
                 with session.batch() as batch:
                     document.add_to(batch)
+                objects = {it: rehearsal.read_object(session.id, it) for it in session.objects}
         except InvalidInputError as error:
             raise InvalidInputError(f"{getattr(file, 'name', '-')}: {error}") from None
         with SessionHistory.open(data) as history:
             size, events = context_tokens, session.state.events
-            session_id = history.create_session(effective_context_tokens=size, events=events).id
+            session_id = history.create_session(
+                effective_context_tokens=size, events=events, objects=objects
+            ).id
     if as_json:
         echo_json({"id": session_id, "format": document.format, "messages": len(document)})
     else:

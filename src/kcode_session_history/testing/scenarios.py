@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NoReturn, TypeVar, cast
 
 from kcode_session_history.application.repositories.stored_log import StoredLog
@@ -47,6 +48,12 @@ class _StorelessLog:
 
     def store(self, draft: Draft) -> None:
         self.ledger.apply(draft.events)
+
+    def is_streaming(self, *_: object) -> bool:
+        return False
+
+    def now(self) -> datetime:
+        return FakeClock()()
 
     def take_in_uploads(self) -> None:
         pass

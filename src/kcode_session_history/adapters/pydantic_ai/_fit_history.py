@@ -1,19 +1,21 @@
 """`FitHistory`, a capability that keeps each model request under a limit."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import ModelMessage
+from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
 from pydantic_core import to_json
 
-from kcode_session_history.adapters._conversations import summarizing_once
+from kcode_session_history import ConflictError
+from kcode_session_history.adapters._conversations import asking_once
 from kcode_session_history.adapters.pydantic_ai import _entry_index, _skeletons
 from kcode_session_history.adapters.pydantic_ai._history_store import HistoryStore
 from kcode_session_history.adapters.pydantic_ai._skeletons import FORMAT, Json
 from kcode_session_history.aio import AsyncSummarizer
+from kcode_session_history.aio._async_session import AsyncCompactor
 from kcode_session_history.aio._threads import in_thread, in_waiting_thread
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain.chatend.tokens import estimate_tokens
@@ -27,13 +29,14 @@ class FitHistory(AbstractCapability[Any]):
     """Fits each request into `limit` tokens, as `Session.fit` does, within a run too.
 
     Only the request is shortened: the run's messages, and so what is saved, stay whole. What was
-    hidden or summarized is kept in the conversation's session, and holds for later runs.
+    hidden or folded is kept in the conversation's session, and holds for later runs.
     """
 
     store: HistoryStore
     limit: int
     _: KW_ONLY
     summarize: AsyncSummarizer | None = None
+    compact: AsyncCompactor | None = None
 
     def __post_init__(self) -> None:
         require_count(self.limit, "limit", 1)
@@ -49,8 +52,8 @@ class FitHistory(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        """Put short bodies in place of the largest parts, if the request is over the limit."""
-        summarize = self.summarize and summarizing_once(self.summarize)
+        """Shorten or fold the oldest parts, if the request is over the limit."""
+        summarize, compact = asking_once(self.summarize), asking_once(self.compact)
 
         def fitted() -> list[ModelMessage]:
             messages = request_context.messages
@@ -59,21 +62,27 @@ class FitHistory(AbstractCapability[Any]):
             if _at_most(list(items.values())) <= room:
                 return messages
 
-            def fit(session: Session) -> list[Json]:
+            def fit(session: Session) -> tuple[list[Json | None], str | None]:
                 record, index = _entry_index.read_record(session), _entry_index.index_of(session)
                 head_id, wanted = record.head_id if record else None, list(items.values())
                 with session.batch() as batch:
                     boxes = index.show(batch, head_id, wanted)
-                session.fit(max(room, 1), format=FORMAT, summarize=summarize)
+                session.fit(max(room, 1), format=FORMAT, summarize=summarize, compact=compact)
                 state = session.state
-                shown = dict(zip(state.stored_message_ids(), state.stored_messages(), strict=True))
-                return [shown[box_id] for box_id in boxes]
+                box_ids, fitted = (
+                    state.stored_message_ids(fitted=True),
+                    state.stored_messages(fitted=True),
+                )
+                shown = dict(zip(box_ids, fitted, strict=True))
+                if not {*boxes} <= {*shown, *state.folded_boxes}:
+                    raise ConflictError("another run has changed the conversation meanwhile")
+                return [shown.get(box_id) for box_id in boxes], state.summary
 
             name = ctx.conversation_id or str(ctx.run_id)
-            shown = self.store.conversations.use_or_start(name, fit)
-            return _shortened(messages, items, shown)
+            shown, summary = self.store.conversations.use_or_start(name, fit)
+            return _shortened(messages, items, shown, summary)
 
-        run = in_waiting_thread if summarize else in_thread
+        run = in_waiting_thread if summarize or compact else in_thread
         return replace(request_context, messages=await run(fitted))
 
 
@@ -110,14 +119,27 @@ def _tokens(value: object) -> int:
 
 
 def _shortened(
-    messages: list[ModelMessage], items: dict[tuple[int, int], Json], shown: list[Json]
+    messages: list[ModelMessage],
+    items: dict[tuple[int, int], Json],
+    shown: list[Json | None],
+    summary: str | None,
 ) -> list[ModelMessage]:
-    shortened: list[Any] = list(messages)
+    """Rebuild a request without its folded parts, and with the summary after the last of them."""
+    rows: list[list[Any]] = [list(message.parts) for message in messages]
+    last_folded = None
     for ((row, column), item), short in zip(items.items(), shown, strict=True):
-        if short != item:
+        if short is None:
+            rows[row][column], last_folded = None, row
+        elif short != item:
             body = short[_skeletons.body_field(short)]
             text = body if isinstance(body, str) else "\n".join(p.get("text", "") for p in body)
-            parts = list(shortened[row].parts)
-            parts[column] = replace(parts[column], **{_skeletons.part_field(item): text})
-            shortened[row] = replace(shortened[row], parts=parts)
+            rows[row][column] = replace(rows[row][column], **{_skeletons.part_field(item): text})
+    shortened: list[ModelMessage] = []
+    for row, (message, parts) in enumerate(zip(messages, rows, strict=True)):
+        kept = [part for part in parts if part is not None]
+        # A reply is folded whole, with its thinking.
+        if len(kept) == len(parts) or (kept and isinstance(message, ModelRequest)):
+            shortened.append(replace(cast(Any, message), parts=kept))
+        if row == last_folded and summary:
+            shortened.append(ModelRequest(parts=[UserPromptPart(summary)]))
     return shortened

@@ -1,6 +1,7 @@
 """The model of one session's log. Each write method returns the events that it should add."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.testing.model.refusals import need
 
 ANY_REFUSAL = (ConflictError, InvalidInputError, NotFoundError)
+_OWN_LINE = re.compile(r"[\s\\]*\[(box (\d|updated)|stale boxes|current (time|context size))", re.I)
 RECOVERED = {"ok": False, "recovered": True}
 """A repaired call's outcome, without its `result`, whose wording is not checked."""
 
@@ -45,6 +47,8 @@ class ModelBox:
             for name in self.content.objects:
                 body += "\n" if body and not body.endswith("\n") else ""
                 body += f"Object provided: {name}"
+        lines = body.splitlines(keepends=True)
+        body = "".join("\\" * bool(_OWN_LINE.match(line)) + line for line in lines)
         return f"[{' | '.join(header)}]\n{body}".removesuffix("\n")
 
 

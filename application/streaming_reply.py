@@ -1,0 +1,148 @@
+"""`StreamingReply`: makes a reply's text durable while it is still arriving."""
+
+from collections.abc import Callable, Iterable, Mapping
+from threading import Condition, Thread
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel
+
+from kcode_session_history.application import logger
+from kcode_session_history.application.handle_lock import HandleLock
+from kcode_session_history.application.repositories.stored_log import StoredLog
+from kcode_session_history.domain.chatend.decide import Draft
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
+from kcode_session_history.domain.checks import require_text
+from kcode_session_history.domain.errors import ConflictError, SessionHistoryError
+from kcode_session_history.domain.messages import streamed_replies
+from kcode_session_history.domain.messages.adding import require_messages
+from kcode_session_history.domain.messages.streamed_replies import (
+    ReplyContinued,
+    ReplyStarted,
+    StreamedText,
+)
+
+T = TypeVar("T")
+
+_FLUSH_SECONDS = 0.07  # The rest of 100 ms is left for the sync.
+
+
+class StreamingReply:
+    """The draft of one reply. A thread of its own stores the text, so `write` never waits."""
+
+    def __init__(self, log: StoredLog, lock: HandleLock, format: str) -> None:
+        self._log, self._lock, self._format = log, lock, format
+        self._started_at = 0
+        self._unsaved: list[str] = []
+        self._is_open = False
+        self._failure: Exception | None = None
+        self._changed = Condition()
+        self._flusher = Thread(target=self._flush, name="session-history-reply", daemon=True)
+
+    def __enter__(self) -> Self:
+        if self._started_at:
+            raise ConflictError("a draft can be used only once; call streaming_reply() again")
+        log = self._log
+        with self._lock:
+            log.backend.require_writable()
+            self._started_at = log.commit(self._start, log.backend.clock_text())
+            log.backend.streaming.add((log.id, self._started_at))
+        self._is_open = True
+        self._flusher.start()
+        return self
+
+    def write(self, text: str) -> None:
+        """Add text, which is durable within about 100 ms. An earlier failure is raised here."""
+        text = require_text(text, "text")
+        with self._changed:
+            self._require_open()
+            if text:
+                self._unsaved.append(text)
+                self._changed.notify()
+            if self._failure:
+                raise self._failure
+
+    def finish(self, messages: Iterable[object] | Mapping[str, Any] | BaseModel) -> list[BoxId]:
+        """Put the provider's whole reply in the draft's place, and return its boxes."""
+        self._require_open()
+        items = require_messages(messages, self._format)
+        with self._lock:
+            box_ids = self._commit(lambda draft: streamed_replies.end_reply(draft, items))
+            self._stop()
+        return box_ids
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            if self._is_open:
+                self._keep_text(error)
+        finally:
+            self._stop()
+            self._log.backend.streaming.discard((self._log.id, self._started_at))
+
+    def _keep_text(self, error: BaseException | None) -> None:
+        try:
+            with self._lock:
+                rest = "".join(self._unsaved)
+                self._commit(lambda draft: streamed_replies.end_reply(draft, more_text=rest))
+                self._stop()
+        except SessionHistoryError:
+            if error is None:
+                raise
+            logger.warning(
+                "the reply in session %s is left for repair", self._log.id, exc_info=True
+            )
+
+    def _start(self, draft: Draft) -> EventId:
+        log, streamed = self._log, draft.view(StreamedText)
+        if streamed.start:
+            if log.is_streaming(streamed.start, streamed.started_at):
+                raise ConflictError(f"a reply is being streamed into session {log.id} already")
+            streamed_replies.end_reply(draft)
+        return draft.add(
+            ReplyStarted(format=self._format, session_id=log.id, writer=log.backend.claimant())
+        )
+
+    def _flush(self) -> None:
+        try:
+            while self._wait_for_text():
+                with self._lock:
+                    if self._is_open:
+                        self._save_text()
+        except Exception as error:
+            self._failure = error
+
+    def _wait_for_text(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._unsaved or not self._is_open)
+            return not self._changed.wait_for(lambda: not self._is_open, _FLUSH_SECONDS)
+
+    def _save_text(self) -> None:
+        pieces = self._unsaved.copy()
+        self._commit(lambda draft: draft.add(ReplyContinued(text="".join(pieces))))
+        del self._unsaved[: len(pieces)]
+
+    def _commit(self, decide: Callable[[Draft], T]) -> T:
+        """Write under the handle's lock. Others' writes are taken in, lest the reply be lost."""
+        log = self._log
+
+        def while_open(draft: Draft) -> T:
+            if draft.view(StreamedText).started_at != self._started_at:
+                raise ConflictError(f"another writer has ended the reply in session {log.id}")
+            return decide(draft)
+
+        while True:
+            length = log.length
+            try:
+                return log.commit(while_open, log.backend.clock_text())
+            except ConflictError:
+                log.refresh()
+                if log.length == length:
+                    raise
+
+    def _stop(self) -> None:
+        with self._changed:
+            self._is_open = False
+            self._changed.notify()
+
+    def _require_open(self) -> None:
+        if not self._is_open:
+            raise ConflictError("a draft takes calls only inside its `with` block, until `finish`")

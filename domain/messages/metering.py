@@ -1,0 +1,199 @@
+"""Reads a provider's usage object: what is billed, and how large the context was."""
+
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from kcode_session_history.domain.chatend.cost import (
+    BilledPass,
+    Pricing,
+    ProviderCostEstimate,
+    ProviderTokenUsage,
+)
+from kcode_session_history.domain.checks import coerce, require_count, require_filled, validating
+from kcode_session_history.domain.errors import InvalidInputError
+from kcode_session_history.domain.messages.adding import as_json
+
+SERVER_TOOLS = (
+    "code_interpreter_call",
+    "file_search_call",
+    "image_generation_call",
+    "mcp_call",
+    "mcp_tool_use",
+    "server_tool_use",
+    "web_search_call",
+)
+"""The parts of a reply that show that the model ran more than once."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A usage object, understood. `data` is what its receipt says to the cost summary."""
+
+    input_tokens: int | None
+    output_tokens: int
+    data: dict[str, Any]
+    is_of_last_pass: bool = False
+    """Whether `input_tokens` is that of the last of several passes, which read the earlier ones."""
+
+
+@validating
+def read_usage(given: object, model: str | None, pricing: Pricing, now: datetime) -> Usage:
+    """Understand and price a usage object, or the response that holds one."""
+    response = dict(given) if isinstance(given, BaseModel) else given
+    used_server_tools = False
+    if isinstance(response, Mapping) and "usage" in response:
+        given, named = response["usage"], response.get("model")
+        model = named if model is None and isinstance(named, str) and named.strip() else model
+        output = response.get("output")
+        kinds = (
+            (dict(it).get("type") for it in output if isinstance(it, BaseModel | Mapping))
+            if isinstance(output, list)
+            else ()
+        )
+        used_server_tools = any(kind in SERVER_TOOLS for kind in kinds)
+    usage = as_json(given, "usage")
+    if not isinstance(usage, dict):
+        raise InvalidInputError(f"usage must be an object, not {type(usage).__name__}")
+    if _inputs(usage) is None and _count(usage, "completion_tokens", "output_tokens") is None:
+        raise InvalidInputError("usage has none of input_tokens, prompt_tokens and output_tokens")
+    model = pricing.default_model if model is None else require_filled(model, "model")
+    listed = usage.get("iterations") or usage.get("request_usage_entries")
+    runs = [it for it in listed if isinstance(it, dict)] if isinstance(listed, list) else []
+    passes = [_billed(run, model or "") for run in runs or [usage]]
+    passes[-1] = passes[-1]._replace(
+        web_searches=_count(usage, "server_tool_use.web_search_requests") or 0
+    )
+    tokens = (
+        ProviderTokenUsage(*map(sum, zip(*(astuple(it.tokens) for it in passes), strict=True)))
+        if runs
+        else passes[0].tokens
+    )
+    if (
+        runs
+        and not tokens.thinking_tokens
+        and (thinking := min(_billed(usage, "").tokens.thinking_tokens, tokens.output_tokens))
+    ):
+        tokens = replace(
+            tokens, thinking_tokens=thinking, output_tokens=tokens.output_tokens - thinking
+        )
+    data = {
+        "usageIsDelta": True,
+        "nonCachedInputTokens": tokens.input_tokens,
+        "cachedInputTokens": tokens.cached_input_tokens,
+        **({"cacheWriteTokens": tokens.cache_write_tokens} if tokens.cache_write_tokens else {}),
+        "thinkingTokens": tokens.thinking_tokens,
+        "outputTokens": tokens.output_tokens,
+        **(_priced(model, tokens, passes, pricing, now) if model else {}),
+        "usage": usage,
+    }
+    size = _context_size(usage, runs, used_server_tools)
+    return Usage(
+        size, tokens.output_tokens + tokens.thinking_tokens, data, is_of_last_pass=bool(runs)
+    )
+
+
+def _billed(usage: dict[str, Any], model: str) -> BilledPass:
+    inputs, outputs = _inputs(usage) or 0, _count(usage, "completion_tokens", "output_tokens") or 0
+    cached = (
+        _count(
+            usage,
+            "prompt_tokens_details.cached_tokens",
+            "input_tokens_details.cached_tokens",
+            "cache_read_input_tokens",
+            "cache_read_tokens",
+            "prompt_cache_hit_tokens",
+        )
+        or 0
+    )
+    written = (
+        _count(
+            usage,
+            "cache_creation_input_tokens",
+            "prompt_tokens_details.cache_write_tokens",
+            "input_tokens_details.cache_write_tokens",
+            "cache_write_tokens",
+        )
+        or 0
+    )
+    thinking = (
+        _count(
+            usage,
+            "completion_tokens_details.reasoning_tokens",
+            "output_tokens_details.reasoning_tokens",
+            "output_tokens_details.thinking_tokens",
+        )
+        or 0
+    )
+    # Most servers count reasoning inside the output. Some count it beside, as the total shows.
+    beyond = (_count(usage, "total_tokens") or 0) - inputs - outputs
+    visible = outputs if thinking and beyond >= thinking else max(0, outputs - thinking)
+    fresh = max(0, inputs - cached)
+    tokens = ProviderTokenUsage(fresh, cached, thinking, visible, min(written, fresh))
+    for_an_hour = _count(usage, "cache_creation.ephemeral_1h_input_tokens") or 0
+    own_model = usage.get("model")
+    return BilledPass(
+        own_model if isinstance(own_model, str) and own_model else model,
+        tokens,
+        min(for_an_hour, tokens.cache_write_tokens),
+    )
+
+
+def _count(usage: dict[str, Any], *names: str) -> int | None:
+    """Get the first of some counts that is there. A dot leads into an object."""
+    for name in names:
+        found: Any = usage
+        for key in name.split("."):
+            found = found.get(key) if isinstance(found, dict) else None
+        if found is not None:
+            return require_count(found, f"usage.{name}")
+    return None
+
+
+def _inputs(usage: dict[str, Any]) -> int | None:
+    """Count all of the input. Anthropic reports what its cache read and wrote apart."""
+    if (total := _count(usage, "prompt_tokens")) is not None:
+        return total
+    if (total := _count(usage, "input_tokens")) is None:
+        return None
+    apart = ("cache_read_input_tokens", "cache_creation_input_tokens")
+    return total + sum(_count(usage, name) or 0 for name in apart)
+
+
+def _context_size(
+    usage: dict[str, Any], runs: list[dict[str, Any]], used_server_tools: bool
+) -> int | None:
+    """Return the size of the context. A sum over several passes or requests is not that."""
+    if own := [run for run in runs if run.get("type") not in ("compaction", "advisor_message")]:
+        return _inputs(own[-1]) or None
+    tools = usage.get("server_tool_use")
+    is_sum = runs or used_server_tools or (isinstance(tools, dict) and any(tools.values()))
+    if is_sum or (_count(usage, "requests") or 0) > 1:
+        return None
+    # No request is empty: a zero comes from a server that does not count.
+    return _inputs(usage) or None
+
+
+def _priced(
+    model: str,
+    tokens: ProviderTokenUsage,
+    passes: list[BilledPass],
+    pricing: Pricing,
+    now: datetime,
+) -> dict[str, Any]:
+    if pricing.estimator:
+        estimate = pricing.estimator(model, tokens)
+    else:
+        estimate = pricing.table(passes, now) if pricing.table else None
+    if not estimate:
+        return {"providerModel": model}
+    estimate = coerce(ProviderCostEstimate, estimate)
+    return {
+        "providerModel": model,
+        "estimatedCostUsdNanos": estimate.usd_nanos,
+        "costAccuracy": estimate.accuracy,
+        "pricingVersion": estimate.pricing_version,
+    }
