@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from kcode_session_history.testing.exhaustive.situations import Situation as Situation
     from kcode_session_history.testing.model.model_store import TRANSITIONS as TRANSITIONS
     from kcode_session_history.testing.plans import SessionPlan as SessionPlan
+    from kcode_session_history.testing.request_rules import check_request as check_request
     from kcode_session_history.testing.scenarios import given_events as given_events
     from kcode_session_history.testing.simulated_disk import CrashPoint as CrashPoint
     from kcode_session_history.testing.simulated_disk import SimulatedDisk as SimulatedDisk
@@ -44,6 +45,7 @@ else:
         "StoreContract": "contract",
         "TRANSITIONS": "model.model_store",
         "check_machines": "exhaustive",
+        "check_request": "request_rules",
         "file_store": "connections",
         "given_control": "control_scenarios",
         "given_events": "scenarios",
