@@ -76,15 +76,15 @@ def export(id: str, data: str, format: Any, as_stored: bool, jsonl: bool, output
         raise click.UsageError("--as-stored converts nothing, so it takes no --format")
     with open_history(data) as history, working("Reading"):
         state = history.read(resolve_id(history, id)).state
-    if state is None:
-        raise ConflictError(f"session {id} cannot be replayed, so it has no messages")
-    if as_stored:
-        messages = state.stored_messages()
-    else:
-        messages = state.messages(format or state.message_format or "openai-chat")
-        if calls := len(state.unfinished_tools()):
-            note = f"Left out {calls} unfinished tool call(s); --as-stored keeps them."
-            click.echo(note, err=True)
+        if state is None:
+            raise ConflictError(f"session {id} cannot be replayed, so it has no messages")
+        # The history must still be open, because large media is read from its objects.
+        if as_stored:
+            messages = state.stored_messages()
+        else:
+            messages = state.messages(format or state.message_format or "openai-chat")
+    if not as_stored and (calls := len(state.unfinished_tools())):
+        click.echo(f"Left out {calls} unfinished tool call(s); --as-stored keeps them.", err=True)
     # As ASCII, the JSON is exact in any locale and safe on any terminal.
     if jsonl or output.lower().endswith((".jsonl", ".ndjson")):
         text = "".join(json.dumps(message) + "\n" for message in messages)
