@@ -13,7 +13,7 @@ from kcode_session_history.application.ports.store import Store
 from kcode_session_history.application.repositories.event_stream import EventStream
 from kcode_session_history.domain import times
 from kcode_session_history.domain.chatend.cost import Pricing
-from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.claims import Claim, Holder
 from kcode_session_history.domain.control.policy import Rules
 from kcode_session_history.domain.errors import (
     DAMAGE,
@@ -51,8 +51,8 @@ class Backend:
         self.pricing = pricing
         self.archive = archive
         self.closed = False
-        self.streaming: set[tuple[str, int]] = set()
-        """The replies that this history is streaming, by session and first event."""
+        self.streaming: dict[object, tuple[str, int, Claim | None]] = {}
+        """Each reply that this history is streaming: its session, first event and claim."""
         self._ids = ids
 
     def now(self) -> datetime:

@@ -15,6 +15,7 @@ from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.ports.streams import Fence
 from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.unit_of_work import WorkFactory
+from kcode_session_history.domain.control.claims import Claim
 from kcode_session_history.domain.control.decision import Decision
 from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.machines import LifecycleMachine, advance
@@ -62,13 +63,13 @@ class WriteGate:
             else:  # It is a bare log, which has no lifecycle, or else its log will refuse.
                 yield self._checked(Permit(_TRIGGERS, Fence(0))), Fence()
 
-    def has_claim(self, session_id: str) -> bool:
-        """Tell whether this history has made a claim on a session."""
-        return self._work.claims.of_caller(session_id) is not None
+    def own_claim(self, session_id: str) -> Claim | None:
+        """Return the claim on a session that the running code acts under."""
+        return self._work.claims.of_caller(session_id)
 
     def admit(self, control: Control) -> Permit:
         """Return the permit for a new handle of a locked session, and forgive an old lost claim."""
-        if self.has_claim(control.session_id):
+        if self.own_claim(control.session_id) is not None:
             work = self._work.begin(control)
             work.forgive()
             return self._permit(work.decision)

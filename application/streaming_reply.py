@@ -1,6 +1,7 @@
 """`StreamingReply`: makes a reply's text durable while it is still arriving."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import copy_context
 from threading import Condition, Thread
 from typing import Any, Self, TypeVar
 
@@ -32,22 +33,30 @@ class StreamingReply:
     def __init__(self, log: StoredLog, lock: HandleLock, format: str) -> None:
         self._log, self._lock, self._format = log, lock, format
         self._started_at = 0
-        self._unsaved: list[str] = []
+        self._pieces: list[str] = []
+        self._saved_pieces = 0
         self._is_open = False
         self._failure: Exception | None = None
         self._changed = Condition()
-        self._flusher = Thread(target=self._flush, name="session-history-reply", daemon=True)
 
     def __enter__(self) -> Self:
         if self._started_at:
             raise ConflictError("a draft can be used only once; call streaming_reply() again")
         log = self._log
-        with self._lock:
-            log.backend.require_writable()
-            self._started_at = log.commit(self._start, log.backend.clock_text())
-            log.backend.streaming.add((log.id, self._started_at))
-        self._is_open = True
-        self._flusher.start()
+        try:
+            with self._lock:
+                log.backend.require_writable()
+                self._started_at = log.commit(self._start, log.backend.clock_text())
+            self._is_open = True
+            # In the caller's context, the thread writes under the caller's claim and no other.
+            run = copy_context().run
+            Thread(
+                target=run, args=[self._flush], name="session-history-reply", daemon=True
+            ).start()
+        except BaseException:
+            self._stop()
+            log.end_streaming(self)
+            raise
         return self
 
     def write(self, text: str) -> None:
@@ -56,7 +65,7 @@ class StreamingReply:
         with self._changed:
             self._require_open()
             if text:
-                self._unsaved.append(text)
+                self._pieces.append(text)
                 self._changed.notify()
             if self._failure:
                 raise self._failure
@@ -76,13 +85,14 @@ class StreamingReply:
                 self._keep_text(error)
         finally:
             self._stop()
-            self._log.backend.streaming.discard((self._log.id, self._started_at))
+            self._log.end_streaming(self)
 
     def _keep_text(self, error: BaseException | None) -> None:
         try:
             with self._lock:
-                rest = "".join(self._unsaved)
-                self._commit(lambda draft: streamed_replies.end_reply(draft, more_text=rest))
+                # Not from the log: a write that failed may have been stored all the same.
+                text = "".join(self._pieces)
+                self._commit(lambda draft: streamed_replies.keep_text(draft, text))
                 self._stop()
         except SessionHistoryError:
             if error is None:
@@ -96,7 +106,9 @@ class StreamingReply:
         if streamed.start:
             if log.is_streaming(streamed.start, streamed.started_at):
                 raise ConflictError(f"a reply is being streamed into session {log.id} already")
-            streamed_replies.end_reply(draft)
+            streamed_replies.keep_text(draft)
+        # Before the event is stored, so that no other handle finds it without a writer.
+        log.begin_streaming(self, draft.next_id)
         return draft.add(
             ReplyStarted(format=self._format, session_id=log.id, writer=log.backend.claimant())
         )
@@ -112,16 +124,16 @@ class StreamingReply:
 
     def _wait_for_text(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._unsaved or not self._is_open)
+            self._changed.wait_for(lambda: self._pieces[self._saved_pieces :] or not self._is_open)
             return not self._changed.wait_for(lambda: not self._is_open, _FLUSH_SECONDS)
 
     def _save_text(self) -> None:
-        pieces = self._unsaved.copy()
+        pieces = self._pieces[self._saved_pieces :]
         self._commit(lambda draft: draft.add(ReplyContinued(text="".join(pieces))))
-        del self._unsaved[: len(pieces)]
+        self._saved_pieces += len(pieces)
 
     def _commit(self, decide: Callable[[Draft], T]) -> T:
-        """Write under the handle's lock. Others' writes are taken in, lest the reply be lost."""
+        """Write under the handle's lock. Take in others' writes, so that no reply is lost."""
         log = self._log
 
         def while_open(draft: Draft) -> T:

@@ -15,7 +15,6 @@ from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.views.written_batches import BatchEnded
 from kcode_session_history.domain.control.records import Phase, SessionRecord
 from kcode_session_history.domain.messages import media
-from kcode_session_history.domain.messages.streamed_replies import ReplyEnded
 from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE
 
 _INGRESS_MARKS = (SourceTerminated, HistoryIngressStarted)
@@ -38,13 +37,13 @@ def _last_object(event: Event) -> EventId:
 
 
 def _follows_on(event: Event) -> bool:
-    """Tell whether an event is a message's tool event, or the end of its stream or its batch."""
+    """Tell whether an event is a message's tool event, or the end of its batch."""
     kind = event.kind
     if isinstance(kind, ToolInvoked | ToolCompleted) and kind.tool_instance == TOOL_INSTANCE:
         pointer = kind.arguments if isinstance(kind, ToolInvoked) else kind.outcome
         return box_named_in(pointer) is not None
     batch = BatchEnded.found_in(kind)
-    return bool(batch.first_event < event.id if batch else ReplyEnded.found_in(kind))
+    return batch is not None and batch.first_event < event.id
 
 
 def before_ingress(events: Sequence[Event], record: SessionRecord | None) -> EventId:

@@ -168,15 +168,28 @@ class StoredLog:
         self._add_objects(located)
         return pending_id
 
+    def begin_streaming(self, reply: object, started_at: EventId) -> None:
+        """Keep repair away from a reply, until `end_streaming`."""
+        self.backend.streaming[reply] = self.id, started_at, self._gate.own_claim(self.id)
+
+    def end_streaming(self, reply: object) -> None:
+        """Leave whatever is still open of a reply to repair."""
+        self.backend.streaming.pop(reply, None)
+
     def is_streaming(self, start: ReplyStarted, started_at: EventId) -> bool:
-        """Tell whether the writer of a streamed reply is still at work."""
+        """Tell whether the writer of a streamed reply is still at work.
+
+        A writer that lives on has still lost its reply if the caller has claimed the session since.
+        """
         if start.session_id != self.id:  # A fork has copied it.
             return False
-        holder = self.backend.claimant_status(start.writer)
-        if holder is Holder.US:
-            return (self.id, started_at) in self.backend.streaming
-        # A writer that lives on has still lost the reply if its turn is ours now.
-        return holder.alive and not self._gate.has_claim(self.id)
+        holder, ours = self.backend.claimant_status(start.writer), self._gate.own_claim(self.id)
+        if holder is not Holder.US:
+            return holder.alive and ours is None
+        return any(
+            (session_id, event_id) == (self.id, started_at) and ours in (None, claim)
+            for session_id, event_id, claim in self.backend.streaming.copy().values()
+        )
 
     def check_gate(self, trigger: str) -> None:
         """Raise `ConflictError` unless this history may write to the log now."""

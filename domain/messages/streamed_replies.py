@@ -27,7 +27,7 @@ class ReplyContinued(CustomEvent, label="session-history.reply-text"):
 
 
 class ReplyEnded(CustomEvent, label="session-history.reply-ended"):
-    """The messages just before this event took the place of the streamed text."""
+    """The streamed text is dropped. The messages that take its place follow in the same batch."""
 
 
 class StreamedText(View):
@@ -57,17 +57,19 @@ class StreamedText(View):
         return "".join(piece.text for piece in pieces if piece) if self.start else None
 
 
-def end_reply(draft: Draft, items: list[Any] | None = None, more_text: str = "") -> list[BoxId]:
-    """End the streamed reply with its messages, or else with the text so far as a message."""
-    streamed = draft.view(StreamedText)
-    assert streamed.start is not None
-    format = streamed.start.format
-    if items is None:
-        text = (streamed.text or "") + more_text
-        items = [{"role": "assistant", "content": text}] if text.strip() else []
-    box_ids = add_messages(draft, items, format)
+def end_reply(draft: Draft, items: list[Any]) -> list[BoxId]:
+    """End the streamed reply with its messages."""
+    start = draft.view(StreamedText).start
+    assert start is not None
+    # This comes first, so that no fork and no past state has both the text and the messages.
     draft.add(ReplyEnded())
-    return box_ids
+    return add_messages(draft, items, start.format)
+
+
+def keep_text(draft: Draft, text: str | None = None) -> list[BoxId]:
+    """End the streamed reply with a text as its message, by default the text that is stored."""
+    text = text or draft.view(StreamedText).text or ""
+    return end_reply(draft, [{"role": "assistant", "content": text}] if text.strip() else [])
 
 
 def repair(
@@ -78,5 +80,5 @@ def repair(
     approvals.repair(draft, is_final=is_streaming is None)
     streamed = draft.view(StreamedText)
     if streamed.start and not (is_streaming and is_streaming(streamed.start, streamed.started_at)):
-        end_reply(draft)
+        keep_text(draft)
     return list(range(first, draft.next_id))
