@@ -207,7 +207,7 @@ class EventWriter(ABC):
 
     def record(self, kind: EventKind | CustomEvent, *, recorded_at: Time = None) -> EventId:
         """Append one event of any kind, or a `CustomEvent` of your own."""
-        return self._add(lambda: kind, recorded_at)
+        return self._commit(lambda draft: approvals.record(draft, kind), recorded_at)
 
     def commit_events(self, events: Iterable[Event]) -> None:
         """Append events that are numbered from `state.next_id`, all or none."""

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias, cast
 
 from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.events import Event, ToolCompleted
+from kcode_session_history.domain.chatend.events import Event, EventKind, ToolCompleted
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.ledger import Ledger, View
 from kcode_session_history.domain.chatend.tool_calls import completion_of
@@ -55,11 +55,18 @@ def next_status(draft: Draft, call_id: str, trigger: str) -> str:
 
 
 def move(draft: Draft, call_id: str, trigger: str) -> EventId | None:
-    """Give a call its next status. If it has that already, add nothing."""
+    """Move a call to its next status. If it has that already, add nothing."""
     status = cast(ToolCallStatus, next_status(draft, call_id, trigger))
     if status == draft.view(ApprovalStatuses).of(call_id):
         return None
     return draft.add(ToolCallMoved(call_id=call_id, status=status))
+
+
+def record(draft: Draft, kind: EventKind | CustomEvent) -> EventId:
+    """Add any event, unless it is the result of a call that still awaits approval."""
+    if isinstance(kind, ToolCompleted) and kind.invocation_id in draft.calls.identified:
+        next_status(draft, kind.invocation_id, "add_result")
+    return draft.add(kind)
 
 
 def deny(draft: Draft, call_id: str, reason: str) -> EventId:
