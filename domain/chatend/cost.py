@@ -69,6 +69,9 @@ class BilledPass(NamedTuple):
     long_cache_write_tokens: int = 0
     """How many of the cache writes are kept for an hour."""
     web_searches: int = 0
+    service_tier: str = ""
+    """As the provider names it, such as `batch`, `flex` or `priority`."""
+    speed: str = ""
 
 
 PriceTable: TypeAlias = Callable[[Sequence[BilledPass], datetime], ProviderCostEstimate | None]
@@ -91,7 +94,7 @@ class Pricing:
             raise InvalidInputError("estimator must be a function")
 
     def price(self, data: Mapping[str, Any], metering: ProviderMetering) -> int | None:
-        """Give a receipt's own price, or else the estimator's."""
+        """Return a receipt's own price, or else the estimator's."""
         recorded = _count(data, "estimatedCostUsdNanos")
         if recorded is not None and "costAccuracy" in data and "pricingVersion" in data:
             return recorded

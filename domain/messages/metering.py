@@ -43,43 +43,26 @@ class Usage:
 @validating
 def read_usage(given: object, model: str | None, pricing: Pricing, now: datetime) -> Usage:
     """Understand and price a usage object, or the response that holds one."""
-    response = dict(given) if isinstance(given, BaseModel) else given
-    used_server_tools = False
-    if isinstance(response, Mapping) and "usage" in response:
-        given, named = response["usage"], response.get("model")
-        model = named if model is None and isinstance(named, str) and named.strip() else model
-        output = response.get("output")
-        kinds = (
-            (dict(it).get("type") for it in output if isinstance(it, BaseModel | Mapping))
-            if isinstance(output, list)
-            else ()
-        )
-        used_server_tools = any(kind in SERVER_TOOLS for kind in kinds)
-    usage = as_json(given, "usage")
+    response = fields if "usage" in (fields := _fields(given)) else {"usage": given}
+    usage = as_json(response["usage"], "usage")
     if not isinstance(usage, dict):
         raise InvalidInputError(f"usage must be an object, not {type(usage).__name__}")
     if _inputs(usage) is None and _count(usage, "completion_tokens", "output_tokens") is None:
         raise InvalidInputError("usage has none of input_tokens, prompt_tokens and output_tokens")
-    model = pricing.default_model if model is None else require_filled(model, "model")
-    listed = usage.get("iterations") or usage.get("request_usage_entries")
-    runs = [it for it in listed if isinstance(it, dict)] if isinstance(listed, list) else []
-    passes = [_billed(run, model or "") for run in runs or [usage]]
-    passes[-1] = passes[-1]._replace(
-        web_searches=_count(usage, "server_tool_use.web_search_requests") or 0
-    )
-    tokens = (
-        ProviderTokenUsage(*map(sum, zip(*(astuple(it.tokens) for it in passes), strict=True)))
-        if runs
-        else passes[0].tokens
-    )
-    if (
-        runs
-        and not tokens.thinking_tokens
-        and (thinking := min(_billed(usage, "").tokens.thinking_tokens, tokens.output_tokens))
-    ):
-        tokens = replace(
-            tokens, thinking_tokens=thinking, output_tokens=tokens.output_tokens - thinking
-        )
+    if model is None:
+        model = _name(response, "model") or pricing.default_model
+    else:
+        model = require_filled(model, "model")
+
+    reply = [*_objects(response.get("output")), *_objects(response.get("content"))]
+    runs = _objects(usage.get("iterations") or usage.get("request_usage_entries"))
+    tier = _name(usage, "service_tier") or _name(response, "service_tier")
+    passes = [
+        _billed(run, model or "")._replace(service_tier=tier, speed=_name(usage, "speed"))
+        for run in runs or [usage]
+    ]
+    passes[-1] = passes[-1]._replace(web_searches=_web_searches(usage, reply))
+    tokens = _total(passes, usage)
     data = {
         "usageIsDelta": True,
         "nonCachedInputTokens": tokens.input_tokens,
@@ -90,10 +73,42 @@ def read_usage(given: object, model: str | None, pricing: Pricing, now: datetime
         **(_priced(model, tokens, passes, pricing, now) if model else {}),
         "usage": usage,
     }
-    size = _context_size(usage, runs, used_server_tools)
+    size = _context_size(usage, runs, any(part.get("type") in SERVER_TOOLS for part in reply))
     return Usage(
         size, tokens.output_tokens + tokens.thinking_tokens, data, is_of_last_pass=bool(runs)
     )
+
+
+def _fields(given: object) -> dict[str, Any]:
+    """Return the fields of a mapping or of an SDK's object. Anything else has none."""
+    return dict(given) if isinstance(given, BaseModel | Mapping) else {}
+
+
+def _objects(given: object) -> list[dict[str, Any]]:
+    return [*filter(None, map(_fields, given))] if isinstance(given, list) else []
+
+
+def _name(fields: dict[str, Any], key: str) -> str:
+    found = fields.get(key)
+    return found if isinstance(found, str) and found.strip() else ""
+
+
+def _web_searches(usage: dict[str, Any], reply: list[dict[str, Any]]) -> int:
+    """Count the billed searches. OpenAI lists them in the reply, where opening a page is free."""
+    return _count(usage, "server_tool_use.web_search_requests") or sum(
+        _fields(part.get("action")).get("type", "search") == "search"
+        for part in reply
+        if part.get("type") == "web_search_call"
+    )
+
+
+def _total(passes: list[BilledPass], usage: dict[str, Any]) -> ProviderTokenUsage:
+    """Add up the passes. If they do not say how much was thinking, the whole usage may."""
+    tokens = ProviderTokenUsage(*map(sum, zip(*(astuple(it.tokens) for it in passes), strict=True)))
+    if tokens.thinking_tokens:
+        return tokens
+    thinking = min(_billed(usage, "").tokens.thinking_tokens, tokens.output_tokens)
+    return replace(tokens, thinking_tokens=thinking, output_tokens=tokens.output_tokens - thinking)
 
 
 def _billed(usage: dict[str, Any], model: str) -> BilledPass:
@@ -134,16 +149,13 @@ def _billed(usage: dict[str, Any], model: str) -> BilledPass:
     fresh = max(0, inputs - cached)
     tokens = ProviderTokenUsage(fresh, cached, thinking, visible, min(written, fresh))
     for_an_hour = _count(usage, "cache_creation.ephemeral_1h_input_tokens") or 0
-    own_model = usage.get("model")
     return BilledPass(
-        own_model if isinstance(own_model, str) and own_model else model,
-        tokens,
-        min(for_an_hour, tokens.cache_write_tokens),
+        _name(usage, "model") or model, tokens, min(for_an_hour, tokens.cache_write_tokens)
     )
 
 
 def _count(usage: dict[str, Any], *names: str) -> int | None:
-    """Get the first of some counts that is there. A dot leads into an object."""
+    """Return the first of some counts that is there. A dot leads into an object."""
     for name in names:
         found: Any = usage
         for key in name.split("."):
