@@ -35,7 +35,7 @@ def require(condition, promise, *details):
         raise BrokenPromiseError("\n".join([promise, *map(str, details)]))
 
 
-def observe(history):
+def observe(history, outcome=None):
     """All that a caller can read, but for generated IDs and for claims, which a crash ends."""
     sessions = []
     for row in history.summaries():
@@ -58,6 +58,8 @@ def observe(history):
         if record.phase is not Phase.COMPLETE:
             with history.open_session(row.id) as session:
                 seen["sealed"] = session.is_sealed
+                if outcome:
+                    seen["events"] = outcome(session.state)
             # A worker also records the failures that we inject.
             failures = [it.message for it in record.ingress_failures if it.stage == "review"]
             seen |= {"state": record.state, "failures": failures}
@@ -228,7 +230,7 @@ class Proof:
         with connect(disk, process=9) as history:
             if self.workflow.polled:
                 history.claimable_commands()
-            state = observe(history)
+            state = observe(history, self.workflow.outcome)
             done = [receipt.session_id for receipt in history.receipts()]
         left = [
             path

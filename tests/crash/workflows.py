@@ -5,11 +5,14 @@ it was, as a restarted service would, and yields as often.
 """
 
 import os
+import time
+from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 from itertools import count
+from unittest.mock import patch
 from uuid import UUID
 
 from kcode_session_history import (
@@ -20,10 +23,13 @@ from kcode_session_history import (
     Phase,
     RetryPolicy,
 )
+from kcode_session_history.application import streaming_reply
 from kcode_session_history.chatend import BoxOwner, SessionKind, SessionMetadata, ToolInvoked
+from kcode_session_history.domain.messages import media
 from kcode_session_history.infrastructure.codecs import frames
 from kcode_session_history.testing.clock import FakeClock
 from kcode_session_history.testing.simulated_disk import SimulatedDisk
+from tests.context.support import ANTHROPIC, call, image, result, said, user
 
 ROOT = "/srv/data"
 SESSION = str(UUID(int=1))
@@ -52,6 +58,9 @@ class Workflow:
     polled: bool = False
     """Whether a call is only whole once a worker has polled for commands."""
 
+    outcome: Callable | None = None
+    """What to compare of a session's state, where a restart reaches it through other events."""
+
     @cache  # noqa: B019
     def _prepared(self):
         disk = SimulatedDisk()
@@ -71,9 +80,9 @@ class Workflow:
 WORKFLOWS = {}
 
 
-def workflow(given, atomic=True, torn_tails=(), polled=False):
+def workflow(given, atomic=True, torn_tails=(), polled=False, outcome=None):
     def register(run):
-        WORKFLOWS[run.__name__] = Workflow(run, given, atomic, dict(torn_tails), polled)
+        WORKFLOWS[run.__name__] = Workflow(run, given, atomic, dict(torn_tails), polled, outcome)
 
     return register
 
@@ -129,6 +138,25 @@ def a_pending_session_after_a_completed_one(history):
 def a_journal_to_compact(history):
     a_session_with_a_command(history)
     history.checkpoint(SESSION, {"step": 1}, expected_version=None)
+
+
+def a_conversation(history):
+    with history.create_session(effective_context_tokens=1000) as session:
+        turns = [user("Task."), said("Long. " * 20), user("More."), said("No."), user("Why?")]
+        session.add_messages(turns, format=ANTHROPIC)
+
+
+def two_calls_to_approve(history):
+    with history.create_session(effective_context_tokens=1000) as session:
+        session.add_messages([call(ANTHROPIC, "yes"), call(ANTHROPIC, "no")], format=ANTHROPIC)
+        session.request_approval("no")
+
+
+def add_pictures(writer, *pictures):
+    """Add a message with media. Small pictures count as large, which keeps the proof quick."""
+    images = [image(ANTHROPIC, b64encode(it).decode()) for it in pictures]
+    with patch.object(media, "LARGE", 1):
+        writer.add_messages([user(images)], format=ANTHROPIC)
 
 
 def is_complete(history):
@@ -227,6 +255,68 @@ def upload(history):
         if not session.objects:
             history.stage_object(SESSION, PICTURE, media_type="image/png", file_name="a.png")
     yield
+
+
+@workflow(given=a_session)
+def message_with_media(history):
+    with history.open_session(SESSION) as session:
+        if not session.objects:
+            add_pictures(session, PICTURE)
+    yield
+
+
+@workflow(given=a_session)
+def media_in_a_batch(history):
+    with history.open_session(SESSION) as session, session.batch("turn") as batch:
+        add_pictures(batch, PICTURE, PICTURE[::-1])
+        batch.add_messages([said("Two pictures.")], format=ANTHROPIC)
+    yield
+
+
+@workflow(given=a_session, atomic=False, outcome=lambda it: (it.draft, it.stored_messages()))
+def streamed_reply(history):
+    with history.open_session(SESSION) as session:
+        if session.state.draft or session.state.stored_messages():
+            yield
+            session.repair_unfinished_tools()
+        else:
+            with (
+                patch.object(streaming_reply, "_FLUSH_SECONDS", 0),
+                session.streaming_reply(format=ANTHROPIC) as draft,
+            ):
+                draft.write("At noon.")
+                while not session.state.draft:
+                    time.sleep(0.0001)
+                    draft.write("")  # It raises if the text could not be stored.
+                yield
+                draft.finish([said("At noon.")])
+    yield
+
+
+@workflow(given=a_conversation)
+def folding(history):
+    with history.open_session(SESSION) as session:
+        if session.state.next_id == 6:
+            session.compact(lambda _: "Short.", keep_tokens=0, format=ANTHROPIC)
+        yield
+        session.undo_compaction()
+        yield
+
+
+@workflow(given=two_calls_to_approve)
+def approvals(history):
+    with history.open_session(SESSION) as session:
+        steps = [
+            lambda: session.request_approval("yes"),
+            lambda: session.approve("yes"),
+            lambda: session.deny("no", "Not now."),
+            lambda: session.start_tool_call("yes"),
+            lambda: session.add_messages([result(ANTHROPIC, "yes", "Done.")], format=ANTHROPIC),
+        ]
+        for first_event, step in enumerate(steps, 6):
+            if session.state.next_id == first_event:
+                step()
+            yield
 
 
 @workflow(given=a_session_with_an_object)
