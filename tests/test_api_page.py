@@ -12,6 +12,7 @@ from kcode_session_history import (
     IngressWorker,
     Session,
     SessionHistory,
+    StreamingReply,
     chatend,
     integration,
 )
@@ -27,7 +28,7 @@ def test_every_exported_name_is_on_the_page(module):
 
 
 @pytest.mark.parametrize(
-    "kind", [SessionHistory, Session, chatend.Chatend, IngressWorker, IngressJob]
+    "kind", [SessionHistory, Session, chatend.Chatend, IngressWorker, IngressJob, StreamingReply]
 )
 def test_every_member_is_on_the_page_with_its_arguments(kind):
     for name, member in inspect.getmembers(kind):
@@ -36,5 +37,5 @@ def test_every_member_is_on_the_page_with_its_arguments(kind):
         assert name in WORDS
         if callable(member):
             real = set(inspect.signature(member).parameters) - {"self", "recorded_at"}
-            shown = re.findall(rf"\b{name}\(([^)]*)\)", CODE)
+            shown = re.findall(rf"\b{name}\(((?:\(\)|[^)])*)\)", CODE)
             assert any(real <= set(re.findall(r"\w+", arguments)) for arguments in shown), name

@@ -41,6 +41,9 @@ async def calls(history: SessionHistory, twin: AsyncSession) -> None:
     history.summaries(phase="active")
     async with twin.batch("turn") as batch:
         await batch.create_box("Name", BoxOwner.USER, "text")
+    async with twin.streaming_reply(format="anthropic") as draft:
+        await draft.write("text")
+        await draft.finish({"type": "message", "role": "assistant", "content": []})
 """
 
 

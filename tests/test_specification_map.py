@@ -41,9 +41,4 @@ def test_a_name_resolves(name):
 
 def test_the_page_has_all_of_the_chatend_module_that_rust_has():
     shown = {re.match(r"\w+", name)[0] for name in NAMES}
-    assert set(chatend.__all__) - shown == {
-        "CustomEvent",
-        "FitResult",
-        "MessageFormat",
-        "Summarizer",
-    }
+    assert set(chatend.__all__) - shown == {"CustomEvent", "MessageFormat"}
