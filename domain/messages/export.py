@@ -130,7 +130,8 @@ class Export:
         for link, call_id in sent.call_ids.items():
             if link.outcome:
                 result = replace(link.outcome.result, id=call_id)
-                results += self._dialect.write(Reading("tool", [result]))
+                own = self._error_output(link, call_id)
+                results += [own] if own else self._dialect.write(Reading("tool", [result]))
         rest: list[Item] = []
         for entry in after:
             items = self._items(entry, sent, {})
@@ -175,8 +176,17 @@ class Export:
                 )
             return True
         if link.outcome:
-            return part.portable and not (is_native and part.path == ("function_call",))
+            if not part.portable:
+                return self._error_output(link, part.id) is not None
+            return not (is_native and part.path == ("function_call",))
         return part.may_wait and is_native
+
+    def _error_output(self, link: Link, call_id: str) -> Item | None:
+        """Return the result that an event gave a Responses call with its own kind of output."""
+        if link.outcome and self._format == "openai-responses" == link.caller.format:
+            text = all_words(link.outcome.result.parts)
+            return openai_responses.error_output(link.caller.item, call_id, text)
+        return None
 
     def _has_needed(self, part: Call | Other, sent: SentTurn) -> bool:
         return (

@@ -4,10 +4,13 @@ import json
 from itertools import product
 
 import pytest
+from openai.types.responses import ResponseInputItemParam
+from pydantic import TypeAdapter
 
 from kcode_session_history import ConflictError, IngressWorker, InvalidInputError, SessionHistory
 from kcode_session_history.aio import AsyncSessionHistory
 from kcode_session_history.chatend import ToolCall, ToolCompleted, ToolInvoked
+from kcode_session_history.testing import check_request
 from tests.context.support import (
     ANTHROPIC,
     CHAT,
@@ -176,6 +179,27 @@ def test_a_denial_of_a_custom_tool_has_that_tools_kind_of_output(session):
         patch,
         {"type": "custom_tool_call_output", "call_id": "c1", "output": "This call was denied."},
     ]
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "shell_call", "action": {"commands": ["make clean"]}},
+        {"type": "local_shell_call", "id": "ls_1", "action": {"command": ["make", "clean"]}},
+        {"type": "apply_patch_call", "operation": {"type": "delete_file", "path": "a.py"}},
+    ],
+    ids=lambda item: item["type"],
+)
+def test_a_denial_of_a_built_in_tool_reaches_the_model_too(item):
+    session, item = SessionHistory.in_memory().create_session(**SIZE), item | {"call_id": "c1"}
+    session.add_messages([TASK, item], format=RESPONSES)
+    session.request_approval("c1")
+    session.deny("c1", "too risky")
+    _, sent, output = session.state.messages(RESPONSES)
+    assert (sent, output["type"]) == (item, f"{item['type']}_output")
+    assert "denied: too risky" in json.dumps(output)
+    TypeAdapter(ResponseInputItemParam).validate_python(output)
+    assert [check_request(session.state.request(it), it) for it in FORMATS] == [[], [], []]
 
 
 @pytest.mark.parametrize("through_ingress", [True, False])

@@ -175,6 +175,24 @@ def reply_of(response: Item) -> list[Item] | None:
     return output if isinstance(output, list) and "type" not in response else None
 
 
+def error_output(call: Item, call_id: str, text: str) -> Item | None:
+    """Return the error result of a call that is no function's, if its kind of output holds text."""
+    fields: Item
+    match kind := call.get("type"):
+        case "custom_tool_call":
+            fields = {"call_id": call_id, "output": text}
+        case "apply_patch_call":
+            fields = {"call_id": call_id, "status": "failed", "output": text}
+        case "local_shell_call":
+            fields = {"id": call_id, "output": text}
+        case "shell_call":
+            output = {"stdout": "", "stderr": text, "outcome": {"type": "exit", "exit_code": 1}}
+            fields = {"call_id": call_id, "output": [output]}
+        case _:
+            return None
+    return {"type": f"{kind}_output", **fields}
+
+
 def without_id(item: Item) -> Item | None:
     """Take the ID off an item, or return `None` if it cannot be sent without one."""
     if "id" not in item:
