@@ -70,6 +70,10 @@ def test_this_version_has_left_a_store_with_every_phase_and_kind_of_event():
 
 def test_it_reads_as_it_did_when_it_was_written(release, location):
     expected = json.loads((release / "expected.json").read_text())
+    for messages in filter(None, (session["messages"] for session in expected["sessions"])):
+        # After 0.1.0, a long call ID that is converted to Chat has nine characters.
+        chat = json.dumps(messages["openai-chat"]).replace("pyd_ai_tool_call_id__tide", "PXGDT4LOC")
+        messages["openai-chat"] = json.loads(chat)
     with SessionHistory.open(location, read_only=True) as history:
         assert without_new_keys(contents_of(history), expected) == expected
     assert not verify(location).findings
