@@ -247,6 +247,7 @@ class Tools:
 # The rest plays the user. Each run of the agent is a new process, which knows only the store.
 
 PLOT = ("stop", "approval", "kill", "change of provider") * 3
+SLOW_IMPORTS = ["anthropic.resources", "openai.resources", "kcode_session_history.wiring"]
 
 
 def agent_process(location: str, id: str, provider: Any, url: str, tools: Tools) -> None:
@@ -270,7 +271,7 @@ def watch(agent: Any, history: SessionHistory, session: Session, tools: Tools) -
 def play(location: str, server: StandIn, tools: Tools) -> Counter[str]:
     """Run the agent again and again until its work is finished, and count what happened."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["anthropic", "openai", "kcode_session_history._api"])
+    processes.set_forkserver_preload(SLOW_IMPORTS)
     providers = cycle([AnthropicMessages, OpenAIResponses, OpenAIChat])
     provider, happened = next(providers), Counter[str]()
     with SessionHistory.open(location) as history:
