@@ -18,7 +18,7 @@ class EventResult(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Turn:
+class ModelTurn:
     """One reply of the model, and what follows it until the next. The first may have no reply."""
 
     number: int
@@ -29,7 +29,7 @@ class Turn:
     answers: list[Entry] = field(default_factory=list)
     """The messages with the results of its calls. A late one is in a later turn's `after`."""
     links: list["Link"] = field(default_factory=list)
-    tied_to: "Turn | None" = None
+    tied_to: "ModelTurn | None" = None
     """The oldest turn that a part of this one needs."""
     thinking_is_stale: bool = False
     """Whether an earlier turn has gained a result since this reply was made."""
@@ -39,7 +39,7 @@ class Turn:
 class Link:
     """A call, by a client's tool or by the server's own, and what answers it."""
 
-    turn: Turn
+    turn: ModelTurn
     caller: Entry
     part: Call | Other
     is_repeat: bool = False
@@ -60,17 +60,17 @@ class Conversation:
         outcomes: Mapping[tuple[BoxId, str], EventResult],
         changed_before: Callable[[BoxId], bool],
     ) -> None:
-        self.turns: list[Turn] = []
+        self.turns: list[ModelTurn] = []
         self.links: dict[int, Link] = {}
         """The link of each call, and of each result that has one, by the part's `id()`."""
         self.needs: dict[int, Link] = {}
         """The link that each dependent part, or later result of a running call, refers to."""
-        self.answered_turn: dict[Entry, Turn] = {}
+        self.answered_turn: dict[Entry, ModelTurn] = {}
         """For each message with results, the turn that they answer."""
         self.repeated_items: set[BoxId] = set()
         """The Responses items whose ID an earlier item has."""
         self.traits: set[str] = set()
-        self.provider_summaries: dict[str, tuple[Turn, Entry, ProviderSummary]] = {}
+        self.provider_summaries: dict[str, tuple[ModelTurn, Entry, ProviderSummary]] = {}
         """The newest compaction block of each format."""
         self.exports: dict[str, list[Any]] = {}
         """What `Export` keeps of each turn, by format. It is cut back when a turn changes."""
@@ -101,7 +101,7 @@ class Conversation:
                 self._link(entry, part, turn)
         self._note_item(entry)
 
-    def _turn_for(self, entry: Entry) -> Turn:
+    def _turn_for(self, entry: Entry) -> ModelTurn:
         turn = self.turns[-1] if self.turns else None
         # A call that an event closed has a result between its reply and the next.
         if turn is None or (
@@ -109,13 +109,13 @@ class Conversation:
         ):
             if turn:
                 self._invalidate(turn)
-            turn = Turn(
+            turn = ModelTurn(
                 len(self.turns), entry.box_id, thinking_is_stale=entry.box_id < self._last_outcome
             )
             self.turns.append(turn)
         return turn
 
-    def _link(self, entry: Entry, part: Call | Other, turn: Turn) -> None:
+    def _link(self, entry: Entry, part: Call | Other, turn: ModelTurn) -> None:
         if part.needs is not None and (needed := self._by_id.get(part.needs)):
             self._depend(part, needed, turn)
         if (name := part.id if isinstance(part, Call) else part.gives) is None:
@@ -133,7 +133,7 @@ class Conversation:
             if link.outcome:
                 self._last_outcome = max(self._last_outcome, link.outcome.event_id)
 
-    def _answer(self, entry: Entry, result: Result, turn: Turn) -> None:
+    def _answer(self, entry: Entry, result: Result, turn: ModelTurn) -> None:
         link = self._waiting.get(key := (result.id, result.portable))
         if link is None:
             if running := self._running.pop(result.id, None):
@@ -156,7 +156,7 @@ class Conversation:
             for later in self.turns[link.turn.number + 1 :]:
                 later.thinking_is_stale = True
 
-    def _depend(self, part: Part, needed: Link, turn: Turn) -> None:
+    def _depend(self, part: Part, needed: Link, turn: ModelTurn) -> None:
         self.needs[id(part)], needed.is_needed = needed, True
         self._invalidate(needed.turn)
         if needed.turn is not turn and needed.turn.number < (turn.tied_to or turn).number:
@@ -175,10 +175,10 @@ class Conversation:
             self.traits |= new
             self._invalidate(self.turns[0])
 
-    def _invalidate(self, turn: Turn) -> None:
+    def _invalidate(self, turn: ModelTurn) -> None:
         for exported in self.exports.values():
             del exported[turn.number :]
 
 
-def _closed_before(turn: Turn, entry: Entry) -> bool:
+def _closed_before(turn: ModelTurn, entry: Entry) -> bool:
     return any(link.outcome and link.outcome.event_id < entry.box_id for link in turn.links)

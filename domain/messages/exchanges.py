@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.ledger import Ledger
-from kcode_session_history.domain.messages.conversation import Turn
+from kcode_session_history.domain.messages.conversation import ModelTurn
 from kcode_session_history.domain.messages.entries import Entry
 from kcode_session_history.domain.messages.export import is_instruction
 from kcode_session_history.domain.messages.parts import ProviderSummary
@@ -52,7 +52,7 @@ class Outline:
         self.fresh: list[Entry] = []
         """The newest reply's results, which cannot be folded without it."""
 
-        of_turn: dict[Turn, Exchange] = {}
+        of_turn: dict[ModelTurn, Exchange] = {}
         units: list[Exchange] = []
         conversation = transcript.conversation()
         for turn in turns:

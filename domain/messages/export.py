@@ -13,7 +13,7 @@ from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.objects import ObjectAccess
 from kcode_session_history.domain.json_values import thaw
 from kcode_session_history.domain.messages import media
-from kcode_session_history.domain.messages.conversation import Conversation, Link, Turn
+from kcode_session_history.domain.messages.conversation import Conversation, Link, ModelTurn
 from kcode_session_history.domain.messages.entries import (
     Entry,
     Message,
@@ -47,7 +47,7 @@ _INSTRUCTIONS = ("system", "developer")
 class SentTurn:
     """One turn, as it is sent."""
 
-    turn: Turn
+    turn: ModelTurn
     items: list[Item]
     call_ids: dict[Link, str]
     """The calls that are sent, each with the ID that it is sent under."""
@@ -105,7 +105,7 @@ class Export:
             sent.weight = weigh(sent.items, self._format, sent.has_media)
         return sent.weight
 
-    def _export(self, turn: Turn) -> SentTurn:
+    def _export(self, turn: ModelTurn) -> SentTurn:
         conversation, format = self._conversation, self._format
         is_first = not (self.turns and self.turns[-1].has_begun)
         sent = SentTurn(

@@ -19,7 +19,7 @@ from kcode_session_history import (
     SessionHistory,
     StorageError,
 )
-from kcode_session_history.adapters._conversations import OPEN_HANDLES
+from kcode_session_history.adapters._conversation_sessions import OPEN_HANDLES
 from kcode_session_history.adapters.openai_agents import HistorySession
 from kcode_session_history.aio import AsyncSessionHistory
 from tests.agents.test_aio import cancel_while_held
@@ -196,10 +196,10 @@ async def test_adapters_that_share_an_id_lose_nothing_and_pop_each_item_once(ope
 WRITER = """
 import sys
 from kcode_session_history import SessionHistory
-from kcode_session_history.adapters._conversations import Conversations
+from kcode_session_history.adapters._conversation_sessions import ConversationSessions
 
 with SessionHistory.open(sys.argv[1]) as history:
-    conversations = Conversations(history, "openai-agents", 1000)
+    conversations = ConversationSessions(history, "openai-agents", 1000)
     print(flush=True), input()
     for number in range(50):
         item = {"role": "user", "content": f"{sys.argv[2]}{number}"}

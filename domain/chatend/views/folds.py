@@ -44,7 +44,7 @@ class BoxPinned(CustomEvent, label="box-pinned"):
 
 
 @dataclass(frozen=True, slots=True)
-class Fold:
+class ActiveFold:
     """A compaction that is in force."""
 
     event_id: EventId
@@ -66,12 +66,12 @@ class Folds(View):
         super().__init__(ledger)
         self.exchanges: dict[BoxId, Sequence[BoxId]] = {}
         """Each folded box, with the exchange that it belongs to."""
-        self._stack: list[Fold] = []
+        self._stack: list[ActiveFold] = []
         self._moves: list[tuple[EventId, Sequence[BoxId]]] = []
         self._callers: dict[str, BoxId] = {}
 
     @property
-    def current(self) -> Fold | None:
+    def current(self) -> ActiveFold | None:
         """The compaction whose summary is shown."""
         return self._stack[-1] if self._stack else None
 
@@ -126,7 +126,7 @@ class Folds(View):
             boxes += known
         if self.exchanges:
             span = [*boxes, *((old.first, old.last) if (old := self.current) else ())]
-            self._stack.append(Fold(event_id, compacted, min(span), max(span)))
+            self._stack.append(ActiveFold(event_id, compacted, min(span), max(span)))
             self._moves.append((event_id, [*boxes, *(it.last for it in self._stack[-2:])]))
 
     def _bring_back(self, event_id: EventId, box_id: BoxId) -> None:

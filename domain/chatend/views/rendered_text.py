@@ -29,7 +29,7 @@ from kcode_session_history.domain.chatend.projection import (
     summary_text,
 )
 from kcode_session_history.domain.chatend.tokens import byte_length, context_limit, raw_tokens
-from kcode_session_history.domain.chatend.views.folds import Fold, Folds
+from kcode_session_history.domain.chatend.views.folds import ActiveFold, Folds
 from kcode_session_history.domain.chatend.views.spending import Spending
 from kcode_session_history.domain.json_values import FrozenList
 
@@ -62,7 +62,7 @@ class RenderedText(View):
         self._size = 0
         self._hidden_size = 0
         self._stale_text = ""
-        self._fold: Fold | None = None
+        self._fold: ActiveFold | None = None
         self._folded: Container[BoxId] = ()
 
     def render(self, now: str) -> str:
@@ -166,11 +166,11 @@ class RenderedText(View):
         moved = (boxes[key].occurrences[-1] for key in old.members.keys() ^ members.keys())
         return [old.shown_at, new.shown_at, *moved]
 
-    def _placed(self, index: int, start: int) -> list[tuple[EventId, Box | Fold]]:
+    def _placed(self, index: int, start: int) -> list[tuple[EventId, Box | ActiveFold]]:
         """List what a run shows from a position. An event but its box's last is a marker."""
         boxes, groups = self.ledger.boxes, self._groups
         fold, folded = self._fold, self._folded
-        placed: list[tuple[EventId, Box | Fold]] = []
+        placed: list[tuple[EventId, Box | ActiveFold]] = []
         for event in self.ledger.events[start : (index + 1) * _RUN]:
             kind, event_id = event.kind, event.id
             if type(kind) is not BoxCreated and not isinstance(kind, BoxChange):
@@ -194,7 +194,7 @@ class RenderedText(View):
         """Write a run from a position on. If that is not its first, what it has so far stays."""
         texts, hidden_size = [], 0
         for event_id, box in self._placed(index, start):
-            if isinstance(box, Fold):
+            if isinstance(box, ActiveFold):
                 texts.append(summary_text(box.text))
             elif box.occurrences[-1] != event_id:
                 texts.append(MARKER)
@@ -214,8 +214,8 @@ class RenderedText(View):
         self._hidden_size += new.hidden_size - old.hidden_size
 
 
-def _item(event_id: EventId, box: Box | Fold) -> ProjectionItem:
-    if isinstance(box, Fold):
+def _item(event_id: EventId, box: Box | ActiveFold) -> ProjectionItem:
+    if isinstance(box, ActiveFold):
         text = summary_text(box.text)
         return ProjectionItem(event_id, event_id, False, False, raw_tokens(byte_length(text)), text)
     marker = box.occurrences[-1] != event_id

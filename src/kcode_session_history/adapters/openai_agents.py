@@ -6,7 +6,11 @@ from agents import TResponseInputItem
 from agents.memory import SessionABC, SessionSettings
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 
-from kcode_session_history.adapters._conversations import Conversations, asking_once, require_name
+from kcode_session_history.adapters._conversation_sessions import (
+    ConversationSessions,
+    asking_once,
+    require_name,
+)
 from kcode_session_history.aio import AsyncSessionHistory, AsyncSummarizer
 from kcode_session_history.aio._async_session import AsyncCompactor
 from kcode_session_history.aio._threads import in_thread, in_waiting_thread
@@ -43,7 +47,9 @@ class HistorySession(SessionABC):
             raise InvalidInputError(f"{'summarize' if summarize else 'compact'} needs a fit_limit")
         self.session_id = require_name(session_id)
         self.session_settings = coerce_session_settings(session_settings or SessionSettings())
-        self._conversations = Conversations(history, "openai-agents", effective_context_tokens)
+        self._conversations = ConversationSessions(
+            history, "openai-agents", effective_context_tokens
+        )
         self._fit_limit = None if fit_limit is None else require_count(fit_limit, "fit_limit", 1)
         self._summarize, self._compact = summarize, compact
 

@@ -10,7 +10,7 @@ from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
 from pydantic_core import to_json
 
 from kcode_session_history import ConflictError
-from kcode_session_history.adapters._conversations import asking_once
+from kcode_session_history.adapters._conversation_sessions import asking_once
 from kcode_session_history.adapters.pydantic_ai import _entry_index, _skeletons
 from kcode_session_history.adapters.pydantic_ai._history_store import HistoryStore
 from kcode_session_history.adapters.pydantic_ai._skeletons import FORMAT, Json

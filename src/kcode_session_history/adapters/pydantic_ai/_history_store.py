@@ -13,7 +13,7 @@ from pydantic_ai.conversation_store import (
     ConversationStore,
 )
 
-from kcode_session_history.adapters._conversations import Conversations
+from kcode_session_history.adapters._conversation_sessions import ConversationSessions
 from kcode_session_history.adapters.pydantic_ai import _entry_index
 from kcode_session_history.adapters.pydantic_ai._entry_index import (
     FRAMEWORK,
@@ -47,7 +47,7 @@ class HistoryStore(ConversationStore):
         *,
         effective_context_tokens: int = DEFAULT_CONTEXT_TOKENS,
     ) -> None:
-        self.conversations = Conversations(history, FRAMEWORK, effective_context_tokens)
+        self.conversations = ConversationSessions(history, FRAMEWORK, effective_context_tokens)
         """Maps conversation IDs to sessions. `FitHistory` shares it."""
 
     async def history_id(self, conversation_id: str) -> str | None:

@@ -53,7 +53,7 @@ _held: ContextVar[Lock] = ContextVar("held")
 """The lock of the conversation that the running call acts on."""
 
 
-class Conversations:
+class ConversationSessions:
     """One framework's conversations in one history. Its methods block."""
 
     def __init__(
