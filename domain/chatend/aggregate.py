@@ -47,8 +47,8 @@ from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.domain.json_values import thaw
 from kcode_session_history.domain.messages import media, recall
 from kcode_session_history.domain.messages.added_messages import AddedMessages, newest
-from kcode_session_history.domain.messages.entries import Entry
-from kcode_session_history.domain.messages.export import Export, handed_out
+from kcode_session_history.domain.messages.export import Export, Outgoing
+from kcode_session_history.domain.messages.fitted import fitted_messages
 from kcode_session_history.domain.messages.formats.dialects import (
     DIALECTS,
     MessageFormat,
@@ -245,27 +245,23 @@ class Chatend:
 
     def messages(self, format: MessageFormat) -> list[Any]:
         """Return the context as a provider's messages, with all that it would refuse mended."""
-        with (ledger := self._ledger).lock:
-            messages = Export(
-                ledger.view(Transcript).conversation(), require_format(format)
-            ).messages()
-        return handed_out(messages, ledger.objects)
+        return self._outgoing(format).messages(self._ledger.objects)
 
     def request(self, format: MessageFormat) -> dict[str, Any]:
         """Return `messages` as keywords for the provider's SDK, with Anthropic's `system` apart."""
-        return DIALECTS[require_format(format)].request(self.messages(format))
+        return self._outgoing(format).request(self._ledger.objects)
 
     def stored_messages(self, last: int | None = None, *, fitted: bool = False) -> list[Any]:
         """Return the messages as they were added: all that are active, or the last few.
 
         With `fitted`, they are as `fit` has left them: some are shortened, and a summary stands in
-        place of the folded ones. Either way, none is converted or mended.
+        place of the folded ones. Either way, none is converted.
         """
         last = None if last is None else require_count(last, "last")
         with (ledger := self._ledger).lock:
             if not fitted:
                 return ledger.view(AddedMessages).items(last)
-            items = [thaw(entry.item) for _, entry in self._fitted(last)]
+            items = [thaw(item) for _, item in newest(fitted_messages(ledger), last)]
         return media.restore(items, ledger.objects)
 
     def stored_message_ids(self, last: int | None = None, *, fitted: bool = False) -> list[BoxId]:
@@ -273,7 +269,7 @@ class Chatend:
         last = None if last is None else require_count(last, "last")
         with (ledger := self._ledger).lock:
             if fitted:
-                return [box_id for box_id, _ in self._fitted(last)]
+                return [box_id for box_id, _ in newest(fitted_messages(ledger), last)]
             return ledger.view(AddedMessages).box_ids(last)
 
     def added_message(self, box_id: BoxId) -> Any:
@@ -367,13 +363,9 @@ class Chatend:
     def _ledger(self) -> Ledger:
         return self._lease.get()
 
-    def _fitted(self, last: int | None) -> Iterable[tuple[BoxId, Entry]]:
-        transcript, fold = self._ledger.view(Transcript), self._ledger.view(Folds).current
-        entries = [it for it in transcript.with_summary() if it.format or it is transcript.summary]
-        return (
-            (fold.event_id if fold and it is transcript.summary else it.box_id, it)
-            for it in newest(entries, last)
-        )
+    def _outgoing(self, format: MessageFormat) -> Outgoing:
+        with (ledger := self._ledger).lock:
+            return Export(ledger.view(Transcript).conversation(), require_format(format)).outgoing()
 
     def _now(self) -> str:
         if self._clock:

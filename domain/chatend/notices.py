@@ -4,7 +4,11 @@ A notice gives box IDs, which the recall tool takes. It never names that tool or
 the model may not have it.
 """
 
+import re
+
 from kcode_session_history.domain.chatend.identifiers import BoxId
+
+_CUT = re.compile(r"\[(\d{1,12}) characters of box (\d+) are left out here\]")
 
 
 def hidden(box_id: BoxId) -> str:
@@ -17,13 +21,14 @@ def cut(text: str, length: int, box_id: BoxId | None = None) -> str:
     if len(text) <= length:
         return text
     head, tail = text[: length - length // 2], text[len(text) - length // 2 :]
-    shorter = f"{head}\n[{len(text) - length} characters{cut_mark(box_id)}\n{tail}"
+    source = f" of box {box_id}" if box_id else ""
+    shorter = f"{head}\n[{len(text) - length} characters{source} are left out here]\n{tail}"
     return shorter if len(shorter) < len(text) else text
 
 
-def cut_mark(box_id: BoxId | None) -> str:
-    """Return the words by which a cut text is known."""
-    return f" of box {box_id} are left out here]" if box_id else " are left out here]"
+def cut_counts(body: str, box_id: BoxId) -> list[int]:
+    """Return how many characters each of a box's notices in a text says are left out."""
+    return [int(count) for count, source in _CUT.findall(body) if source == str(box_id)]
 
 
 def summary(text: str, left_out: int, first: BoxId, last: BoxId) -> str:

@@ -83,7 +83,7 @@ class ContextProjection:
 
 
 def hydrated_body(box: Box) -> str:
-    """Give a box's text, then a line for each object."""
+    """Return a box's text, then a line for each object."""
     content = box.content
     text = content.text
     if not content.objects:
@@ -93,7 +93,7 @@ def hydrated_body(box: Box) -> str:
 
 
 def shown_body(box: Box) -> str:
-    """Give what stands under a box's header."""
+    """Return what stands under a box's header."""
     if box.compact is None:
         return hydrated_body(box)
     if isinstance(box.compact, Summarized):
@@ -119,7 +119,7 @@ def summary_text(body: str) -> str:
 
 
 def item_text(box: Box, *, hydrate: bool = False) -> str:
-    """Give a box's header and body, as it is shown or as if it were hydrated."""
+    """Return a box's header and body, as it is shown or as if it were hydrated."""
     if hydrate or box.compact is None:
         content = box.content
         shown, body = "hydrated", hydrated_body(box) if content.objects else content.text

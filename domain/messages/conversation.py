@@ -2,15 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.messages.entries import Entry, Words
 from kcode_session_history.domain.messages.formats import openai_chat
-from kcode_session_history.domain.messages.parts import Call, Other, Part, ProviderSummary, Result
+from kcode_session_history.domain.messages.parts import (
+    INSTRUCTION_ROLES,
+    Call,
+    Other,
+    Part,
+    ProviderSummary,
+    Result,
+    Text,
+)
 
 
-class EventResult(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class EventResult:
     """The result of a call that an event closed, as repair or a denial does, with no message."""
 
     event_id: EventId
@@ -27,29 +36,32 @@ class ModelTurn:
     reply: list[Entry] = field(default_factory=list)
     after: list[Entry] = field(default_factory=list)
     answers: list[Entry] = field(default_factory=list)
-    """The messages with the results of its calls. A late one is in a later turn's `after`."""
+    """The messages with results that belong after the reply. A late one is in a later `after`."""
     links: list["Link"] = field(default_factory=list)
-    tied_to: "ModelTurn | None" = None
-    """The oldest turn that a part of this one needs."""
     thinking_is_stale: bool = False
-    """Whether an earlier turn has gained a result since this reply was made."""
+    """Whether an earlier turn is no longer sent as it was when this reply was made."""
 
 
 @dataclass(slots=True, eq=False)
 class Link:
-    """A call, by a client's tool or by the server's own, and what answers it."""
+    """A call, to a client's tool or to the server's own, and what answers it."""
 
     turn: ModelTurn
     caller: Entry
     part: Call | Other
+    id: str
     is_repeat: bool = False
     """Whether an earlier call has the same ID."""
     is_twin: bool = False
-    """Whether an earlier call of the same turn has."""
+    """Whether that earlier call could be open at the same time, which a provider refuses."""
     answer: Entry | None = None
+    result: Result | None = None
+    """The part of `answer` that is the result of a client's tool."""
     outcome: EventResult | None = None
-    is_needed: bool = False
-    """Whether a later part refers to it."""
+    made_calls: list["Link"] = field(default_factory=list)
+    """The calls that the server made while it ran this one."""
+    is_abandoned: bool = False
+    """Whether somebody spoke while the server's own tool had no result."""
 
 
 class Conversation:
@@ -61,124 +73,177 @@ class Conversation:
         changed_before: Callable[[BoxId], bool],
     ) -> None:
         self.turns: list[ModelTurn] = []
-        self.links: dict[int, Link] = {}
-        """The link of each call, and of each result that has one, by the part's `id()`."""
-        self.needs: dict[int, Link] = {}
-        """The link that each dependent part, or later result of a running call, refers to."""
-        self.answered_turn: dict[Entry, ModelTurn] = {}
-        """For each message with results, the turn that they answer."""
+        self.ties: list[tuple[Entry, Entry]] = []
+        """Each message that has a part which needs an earlier message, with that message."""
         self.repeated_items: set[BoxId] = set()
         """The Responses items whose ID an earlier item has."""
         self.traits: set[str] = set()
-        self.provider_summaries: dict[str, tuple[ModelTurn, Entry, ProviderSummary]] = {}
-        """The newest compaction block of each format."""
+        """What the Chat replies show about their server."""
+        self.blocks: dict[str, Entry] = {}
+        """For each format, the message with the provider's newest compaction block."""
+        self.first_boxes: dict[str, BoxId] = {}
+        """For each format, the newest block before which the provider takes no message."""
         self.exports: dict[str, list[Any]] = {}
         """What `Export` keeps of each turn, by format. It is cut back when a turn changes."""
         self.changed_before = changed_before
         self._outcomes = outcomes
-        self._waiting: dict[tuple[str, bool], Link] = {}
+        # Parts compare by value, so these two know them by `id()`.
+        self._links: dict[int, Link] = {}
+        self._needs: dict[int, Link] = {}
         self._by_id: dict[str, Link] = {}
+        self._waiting: dict[str, Link] = {}
         self._running: dict[str, Link] = {}
+        self._paused: list[Link] = []
+        self._taken_ids: set[str] = set()
         self._item_ids: set[str] = set()
-        self._last_outcome = 0
+
+    def link_of(self, part: Part) -> Link | None:
+        """Return the link of a call, or of the first result that answers one."""
+        return self._links.get(id(part))
+
+    def needed_by(self, part: Part) -> Link | None:
+        """Return the call that a server's part, or a running call's later result, refers to."""
+        return self._needs.get(id(part))
 
     def append(self, entry: Entry) -> None:
         """Add the next message."""
         turn = self._turn_for(entry)
         (turn.reply if entry.role == "assistant" else turn.after).append(entry)
         turn.last_box = max(turn.last_box, entry.box_id)
-        if self.exports:
-            self._invalidate(turn)
-        if type(entry) is Words:
-            return
+        self._invalidate(turn)
         for part in entry.parts:
             if type(part) is Result:
-                self._answer(entry, part, turn)
-            elif type(part) is ProviderSummary and entry.format:
-                self.provider_summaries[entry.format] = turn, entry, part
-                self._invalidate(self.turns[0])
+                self._add_result(entry, part, turn)
             elif type(part) is Call or type(part) is Other:
-                self._link(entry, part, turn)
-        self._note_item(entry)
+                self._add_dependency(entry, part)
+                self._add_call(entry, part, turn)
+            elif type(part) is ProviderSummary:
+                self._add_block(entry, part)
+        if self._paused and self._speaks(entry):
+            self._abandon_paused_calls()
+        if type(entry) is not Words and isinstance(entry.item, dict):
+            self._note_keys(entry)
 
     def _turn_for(self, entry: Entry) -> ModelTurn:
-        turn = self.turns[-1] if self.turns else None
-        # A call that an event closed has a result between its reply and the next.
-        if turn is None or (
-            entry.role == "assistant" and (turn.after or _closed_before(turn, entry))
-        ):
-            if turn:
-                self._invalidate(turn)
-            turn = ModelTurn(
-                len(self.turns), entry.box_id, thinking_is_stale=entry.box_id < self._last_outcome
-            )
-            self.turns.append(turn)
-        return turn
+        if not self.turns or (entry.role == "assistant" and _is_over(self.turns[-1], entry)):
+            self.turns.append(ModelTurn(len(self.turns), entry.box_id))
+        return self.turns[-1]
 
-    def _link(self, entry: Entry, part: Call | Other, turn: ModelTurn) -> None:
-        if part.needs is not None and (needed := self._by_id.get(part.needs)):
-            self._depend(part, needed, turn)
-        if (name := part.id if isinstance(part, Call) else part.gives) is None:
+    def _add_call(self, entry: Entry, part: Call | Other, turn: ModelTurn) -> None:
+        call_id = part.id if isinstance(part, Call) else part.gives
+        if call_id is None:
             return
-        earlier = self._by_id.get(name)
-        link = Link(turn, entry, part, bool(earlier), bool(earlier and earlier.turn is turn))
-        self.links[id(part)] = self._by_id[name] = link
+        link = Link(turn, entry, part, call_id)
+        if earlier := self._by_id.get(call_id):
+            if _is_async(earlier):  # Nothing can answer it from now on, so it stays open for good.
+                self._taken_ids.add(call_id)
+            link.is_repeat, link.is_twin = True, earlier.turn is turn or call_id in self._taken_ids
+        self._links[id(part)] = self._by_id[call_id] = link
         turn.links.append(link)
-        if isinstance(part, Call):
-            waiting = self._waiting.get(key := (name, part.portable))
-            # Of one reply's open calls with one ID, only the first is tracked and can be answered.
-            if not (waiting and waiting.turn is turn):
-                link.outcome = self._outcomes.get((entry.box_id, name))
-                self._waiting[key] = link
-            if link.outcome:
-                self._last_outcome = max(self._last_outcome, link.outcome.event_id)
+        if maker := self.needed_by(part):
+            maker.made_calls.append(link)
+        waiting = self._waiting.get(call_id)
+        if isinstance(part, Other):
+            self._paused.append(link)
+        # Of one reply's open calls with one ID, only the first is tracked and can be answered.
+        elif not (waiting and waiting.turn is turn):
+            link.outcome = self._outcomes.get((entry.box_id, call_id))
+            self._waiting[call_id] = link
+            self._running.pop(call_id, None)
 
-    def _answer(self, entry: Entry, result: Result, turn: ModelTurn) -> None:
-        link = self._waiting.get(key := (result.id, result.portable))
-        if link is None:
-            if running := self._running.pop(result.id, None):
-                self._depend(result, running, turn)
-                if result.running:
-                    self._running[result.id] = running
+    def _add_dependency(self, entry: Entry, part: Call | Other) -> None:
+        needed = None if part.needs is None else self._by_id.get(part.needs)
+        if needed is None or (isinstance(needed.part, Call) and needed.part.portable):
             return
-        # A message is sent in one place, so it can answer only one turn.
-        if self.answered_turn.setdefault(entry, link.turn) is not link.turn:
-            return
-        del self._waiting[key]
-        # A result that comes after repair has closed its call takes the place of the error.
-        self.links[id(result)], link.answer, link.outcome = link, entry, None
-        if not link.turn.answers or link.turn.answers[-1] is not entry:
-            link.turn.answers.append(entry)
-        if result.running:
-            self._running[result.id] = link
-        if link.turn is not turn:
-            self._invalidate(link.turn)
-            for later in self.turns[link.turn.number + 1 :]:
-                later.thinking_is_stale = True
-
-    def _depend(self, part: Part, needed: Link, turn: ModelTurn) -> None:
-        self.needs[id(part)], needed.is_needed = needed, True
+        self._tie(entry, part, needed)
         self._invalidate(needed.turn)
-        if needed.turn is not turn and needed.turn.number < (turn.tied_to or turn).number:
-            turn.tied_to = needed.turn
+        if isinstance(part, Other) and part.gives is None and isinstance(needed.part, Other):
+            if needed.is_abandoned and needed.answer is None:
+                self._resend(needed.turn)
+            needed.answer = entry
 
-    def _note_item(self, entry: Entry) -> None:
-        if not isinstance(item := entry.item, dict):
-            return
+    def _add_result(self, entry: Entry, result: Result, turn: ModelTurn) -> None:
+        if link := self._waiting.pop(result.id, None):
+            # A result that comes after repair has closed its call takes the place of the error.
+            link.answer, link.result, link.outcome = entry, result, None
+            self._links[id(result)] = link
+            self._place_answer(entry, link.turn)
+            if maker := self.needed_by(link.part):
+                self._invalidate(maker.turn)
+        elif link := self._running.pop(result.id, None):
+            self._tie(entry, result, link)
+            self._place_answer(entry, turn)
+        if link and result.running:
+            self._running[result.id] = link
+
+    def _place_answer(self, entry: Entry, turn: ModelTurn) -> None:
+        if not turn.answers or turn.answers[-1] is not entry:
+            turn.answers.append(entry)
+        self._resend(turn)
+
+    def _tie(self, entry: Entry, part: Part, needed: Link) -> None:
+        self._needs[id(part)] = needed
+        self.ties.append((entry, needed.caller))
+
+    def _add_block(self, entry: Entry, block: ProviderSummary) -> None:
+        if entry.format:
+            self.blocks[entry.format] = entry
+            if block.must_lead:
+                self.first_boxes[entry.format] = entry.box_id
+                self._invalidate(self.turns[0])
+
+    def _speaks(self, entry: Entry) -> bool:
+        """Tell whether a message says more than the results that the server is waiting for."""
+        if entry.role == "assistant":
+            return False
+        if isinstance(entry, Words):
+            return not entry.is_blank
+        if entry.role in INSTRUCTION_ROLES:
+            return any(type(part) is Text or type(part) is ProviderSummary for part in entry.parts)
+        return any(not self._is_awaited(part) for part in entry.parts)
+
+    def _is_awaited(self, part: Part) -> bool:
+        needed = self.needed_by(part)
+        return needed is None if type(part) is Result else needed is not None
+
+    def _abandon_paused_calls(self) -> None:
+        for link in self._paused:
+            if link.answer is None:
+                link.is_abandoned = True
+                self._resend(link.turn)
+        self._paused.clear()
+
+    def _note_keys(self, entry: Entry) -> None:
+        item = entry.item
         if entry.format == "openai-responses" and isinstance(item_id := item.get("id"), str):
+            # The output of a local shell has its call's ID there.
             if item_id in self._item_ids and item.get("type") != "local_shell_call_output":
                 self.repeated_items.add(entry.box_id)
             self._item_ids.add(item_id)
-        elif entry.format == "openai-chat" and (
-            new := {*openai_chat.traits_of(item)} - self.traits
-        ):
-            self.traits |= new
-            self._invalidate(self.turns[0])
+        elif entry.format == "openai-chat":
+            traits = set(openai_chat.traits_of(item))
+            if not traits <= self.traits:
+                self.traits |= traits
+                self._invalidate(self.turns[0])
+
+    def _resend(self, turn: ModelTurn) -> None:
+        """Note that a turn is sent differently from now on than the later replies have seen it."""
+        self._invalidate(turn)
+        for later in self.turns[turn.number + 1 :]:
+            later.thinking_is_stale = True
 
     def _invalidate(self, turn: ModelTurn) -> None:
         for exported in self.exports.values():
             del exported[turn.number :]
 
 
-def _closed_before(turn: ModelTurn, entry: Entry) -> bool:
-    return any(link.outcome and link.outcome.event_id < entry.box_id for link in turn.links)
+def _is_over(turn: ModelTurn, next_reply: Entry) -> bool:
+    """Tell whether a message, or the result that an event gave, follows a turn's reply."""
+    closings = (link.outcome.event_id for link in turn.links if link.outcome)
+    return bool(turn.after) or any(event_id < next_reply.box_id for event_id in closings)
+
+
+def _is_async(link: Link) -> bool:
+    """Tell whether a call is sent although it has no result."""
+    is_open = link.answer is None and link.outcome is None
+    return is_open and isinstance(link.part, Call) and link.part.may_wait

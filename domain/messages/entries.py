@@ -10,9 +10,12 @@ from kcode_session_history.domain.messages import media
 from kcode_session_history.domain.messages.formats import dialects
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS
 from kcode_session_history.domain.messages.parts import (
+    INSTRUCTION_ROLES,
+    REASONING,
     Item,
     Media,
     Part,
+    ProviderSummary,
     Reading,
     Result,
     Text,
@@ -50,6 +53,7 @@ class Message:
     """A box as it is shown now. `item` is never changed, and only copies are handed out."""
 
     __slots__ = (
+        "_is_well_formed",
         "_sent",
         "_weight",
         "after_reasoning",
@@ -72,7 +76,8 @@ class Message:
         """The reasoning item of the Responses API that this one came with."""
         self.is_stand_in = False
         """Whether it is a plain message that stands for a hidden item of another kind."""
-        self._sent: tuple[str, bool, list[Item]] | None = None
+        self._is_well_formed: bool | None = None
+        self._sent: tuple[str, list[Item]] | None = None
         self._weight: tuple[list[Item], Weight] | None = None
 
     @classmethod
@@ -87,7 +92,11 @@ class Message:
 
     def is_native(self, format: str) -> bool:
         """Tell whether the message is a well-formed one of a format, and needs no converting."""
-        return format == self.format and not dialects.problem(self.item, format, self.reading)
+        if format != self.format:
+            return False
+        if self._is_well_formed is None:
+            self._is_well_formed = not dialects.problem(self.item, format, self.reading)
+        return self._is_well_formed
 
     def shortened(self, body: str) -> "Message":
         """Return this message as it would be with a short body."""
@@ -95,26 +104,25 @@ class Message:
         if dialect is None or not isinstance(self.item, dict):
             role = "user" if self.role == "tool" else self.role
             return Message(self.box_id, Reading(role, [Text(body)]), self.format, self.item)
-        short = Message.of(
-            self.box_id, dialect.shorten(self.item, self.reading, body), self.format or ""
-        )
-        short.is_stand_in = short.item.get("type") != self.item.get("type")
-        return short
+        return self.with_item(dialect.shorten(self.item, self.reading, body))
 
-    def sent_as(self, format: str, keep_reasoning: bool = True) -> list[Item]:
+    def with_item(self, item: Item) -> "Message":
+        """Return this message as it would be with other JSON."""
+        changed = Message.of(self.box_id, item, self.format or "")
+        changed.is_stand_in = self.is_stand_in or item.get("type") != self.item.get("type")
+        return changed
+
+    def sent_as(self, format: str) -> list[Item]:
         """Return this message in a format, where it may be several messages or none."""
-        if self._sent is None or self._sent[:2] != (format, keep_reasoning):
-            dialect = DIALECTS[format]
-            if self.is_native(format):
-                items = [dialect.mend(self.item, keep_reasoning=keep_reasoning)]
-            else:
-                items = dialect.write(self.reading)
-            self._sent = format, keep_reasoning, items
-        return self._sent[2]
+        if self._sent is None or self._sent[0] != format:
+            dialect, is_native = DIALECTS[format], self.is_native(format)
+            items = [dialect.mend(self.item)] if is_native else dialect.write(self.reading)
+            self._sent = format, items
+        return self._sent[1]
 
-    def weight(self, format: str, keep_reasoning: bool = True) -> Weight:
+    def weight(self, format: str) -> Weight:
         """Measure what `sent_as` returns."""
-        items = self.sent_as(format, keep_reasoning)
+        items = self.sent_as(format)
         if self._weight is None or self._weight[0] is not items:
             self._weight = items, weigh(items, format, self.has_media)
         return self._weight[1]
@@ -142,6 +150,12 @@ class Words:
         self.after_reasoning: BoxId | None = None
         self._size = 0
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether there is nothing but white space."""
+        text = self.item["content"]
+        return not text or text.isspace()
+
     def is_native(self, format: str) -> bool:
         """Tell whether the message was added in a format."""
         return format == self.format
@@ -150,12 +164,11 @@ class Words:
         """Return these words as they would be with a short body."""
         return Words(self.box_id, self.role, body, self.format, self.heading)
 
-    def sent_as(self, format: str, keep_reasoning: bool = True) -> list[Item]:
+    def sent_as(self, format: str) -> list[Item]:
         """Return these words in a format. Blank ones are kept only in their own."""
-        text = self.item["content"]
-        return [self.item] if format == self.format or (text and not text.isspace()) else []
+        return [self.item] if format == self.format or not self.is_blank else []
 
-    def weight(self, format: str, keep_reasoning: bool = True) -> Weight:
+    def weight(self, format: str) -> Weight:
         """Measure what `sent_as` returns."""
         if not self._size:
             self._size = _AROUND_WORDS + len(self.role) + len(to_json(self.item["content"]))
@@ -163,6 +176,18 @@ class Words:
 
 
 Entry: TypeAlias = Message | Words
+
+
+def is_instruction(entry: Entry) -> bool:
+    """Tell whether a message is a system or developer one, and not a provider's compaction."""
+    if entry.role not in INSTRUCTION_ROLES:
+        return False
+    return not any(type(part) is ProviderSummary for part in entry.parts)
+
+
+def is_reasoning(entry: Entry) -> bool:
+    """Tell whether a message is a reasoning item, or has thinking."""
+    return any(part is REASONING for part in entry.parts)
 
 
 def _has_media(parts: Sequence[object]) -> bool:

@@ -1,14 +1,14 @@
 """Divides a context into exchanges, the units in which it is folded, and finds what must stay."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import pairwise
 
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.messages.conversation import ModelTurn
-from kcode_session_history.domain.messages.entries import Entry
-from kcode_session_history.domain.messages.export import is_instruction
-from kcode_session_history.domain.messages.parts import ProviderSummary
+from kcode_session_history.domain.messages.entries import Entry, Words, is_instruction, is_reasoning
+from kcode_session_history.domain.messages.parts import Call, Result, Text
 from kcode_session_history.domain.messages.pins import Pins
 from kcode_session_history.domain.messages.transcript import Transcript
 
@@ -17,76 +17,115 @@ from kcode_session_history.domain.messages.transcript import Transcript
 class Exchange:
     """A reply with its results and the user's message that led to it, or a box on its own."""
 
-    entries: list[Entry]
+    box_ids: list[BoxId]
     stays: bool = False
     """Whether it is never folded."""
-    has_reply: bool = False
-
-    @property
-    def last_box(self) -> BoxId:
-        """Its newest box."""
-        return max(entry.box_id for entry in self.entries)
 
 
 class Outline:
-    """A context's exchanges, oldest first."""
+    """A context's exchanges, and the part that each box plays in a fit."""
 
-    def __init__(self, ledger: Ledger, block: BoxId) -> None:
-        """`block` is the box of the provider's own compaction block, or 0."""
-        transcript = ledger.view(Transcript)
-        turns = transcript.conversation().turns
-        boxes, entries = ledger.boxes, transcript.entries.values()
-        users = [
-            it.box_id
-            for it in entries
-            if it.role == "user" and boxes[it.box_id].owner.kind == "user"
-        ]
-        self.whole = {box_id for box_id in (*users[:1], *users[-1:]) if box_id > block}
+    def __init__(self, ledger: Ledger, block: BoxId, *, keeps_ties: bool = True) -> None:
+        """`block` is the box of the provider's own compaction block, or 0.
+
+        With `keeps_ties`, replies that carry on from one another are one exchange. A long run of
+        them, such as a program's calls, can be folded only without.
+        """
+        self._boxes, transcript = ledger.boxes, ledger.view(Transcript)
+        self._entries, self._conversation = transcript.entries, transcript.conversation()
+        self.results = {it for it, entry in self._entries.items() if self._is_result(entry)}
+        """The boxes that hold what a tool or a controller gave."""
+        self._questions = [it for it in self._entries if self._is_question(it)]
+        self.whole = self._protected(block) | ledger.view(Pins).pinned
         """The boxes that are never shortened."""
-        self.whole |= {block, *ledger.view(Pins).pinned}
-        self.whole.update(
-            it.box_id for it in entries if it.role != "user" and _is_protected(it, block)
-        )
-        newest = turns[-1] if turns and turns[-1].reply else None
-        self.newest_reply = newest.reply[-1].box_id if newest else 0
-        self.fresh: list[Entry] = []
-        """The newest reply's results, which cannot be folded without it."""
+        turns = self._conversation.turns
+        last_reply = _replies(turns[-1])[-1] if turns and turns[-1].reply else []
+        self.seen_until = last_reply[-1].box_id if last_reply else 0
+        """The last box of the newest reply. The model has yet to see the boxes after it."""
+        if self.seen_until >= block:
+            self.whole.update(entry.box_id for entry in last_reply)
 
-        of_turn: dict[ModelTurn, Exchange] = {}
-        units: list[Exchange] = []
-        conversation = transcript.conversation()
-        for turn in turns:
+        self._exchange_of = {box_id: Exchange([box_id]) for box_id in self._entries}
+        self._join_turns(keeps_ties)
+        self.fresh = [it for it in sorted(self.results - self.whole) if self._is_fresh(it, block)]
+        """The results that the model has yet to see. They stay with their calls, but may be cut."""
+        for box_id in self._exchange_of.keys() & {*self.whole, *self.fresh}:
+            self._exchange_of[box_id].stays = True
+        self.exchanges = self._in_order()
+        """The exchanges, oldest first."""
+
+    def bystanders(self) -> list[BoxId]:
+        """List the boxes that stay only because another box of their exchange must."""
+        staying = {box_id for it in self.exchanges if it.stays for box_id in it.box_ids}
+        return sorted(staying.difference(self.whole, self.fresh))
+
+    def _is_result(self, entry: Entry) -> bool:
+        is_tools = self._boxes[entry.box_id].owner.kind in ("tool", "controller")
+        return is_tools or any(type(part) is Result for part in entry.parts)
+
+    def _is_question(self, box_id: BoxId) -> bool:
+        return self._boxes[box_id].owner.kind == "user" and box_id not in self.results
+
+    def _is_fresh(self, box_id: BoxId, block: BoxId) -> bool:
+        has_call = len(self._exchange_of[box_id].box_ids) > 1
+        return has_call and box_id > max(self.seen_until, block)
+
+    def _protected(self, block: BoxId) -> set[BoxId]:
+        instructions = [it for it, entry in self._entries.items() if is_instruction(entry)]
+        blocks = [entry.box_id for entry in self._conversation.blocks.values()]
+        ends = [*self._questions[:1], *self._questions[-1:]]
+        return {*instructions, *(box_id for box_id in (*blocks, *ends) if box_id >= block)}
+
+    def _join_turns(self, keeps_ties: bool) -> None:
+        for turn in self._conversation.turns:
             if turn.reply:
-                own = [*turn.reply, *turn.answers]
-                if turn.tied_to is None:
-                    units.append(of_turn.setdefault(turn, Exchange(own, has_reply=True)))
-                else:
-                    of_turn.setdefault(turn, of_turn[turn.tied_to]).entries.extend(own)
-            for entry in turn.after:
-                if entry in conversation.answered_turn or entry is transcript.summary:
-                    continue
-                if turn.reply and any(id(part) in conversation.needs for part in entry.parts):
-                    of_turn[turn].entries.append(entry)
-                else:
-                    units.append(Exchange([entry]))
-        if newest and self.newest_reply >= block:
-            of_turn[newest].stays = True
-            self.fresh = [
-                it
-                for it in of_turn[newest].entries
-                if it.role == "tool" and it.box_id > self.newest_reply
-            ]
-        self.exchanges: list[Exchange] = []
-        leader = None
-        for unit in sorted(units, key=attrgetter("last_box")):
-            unit.stays = unit.stays or any(it.box_id in self.whole for it in unit.entries)
-            if leader and unit.has_reply and not unit.stays:
-                unit.entries[:0] = self.exchanges.pop().entries
-            is_question = not unit.has_reply and boxes[unit.entries[0].box_id].owner.kind == "user"
-            leader = unit if is_question and not unit.stays else None
-            self.exchanges.append(unit)
+                # A hidden result of a built-in tool is a plain message, which has no link.
+                results = [*turn.answers, *(entry for entry in turn.after if entry.is_stand_in)]
+                *earlier, last = [turn.reply] if keeps_ties else _replies(turn)
+                for entries in (*earlier, [*last, *results]):
+                    self._join(entry.box_id for entry in entries)
+        for entry, needed in self._conversation.ties if keeps_ties else ():
+            self._join([entry.box_id, needed.box_id])
+
+    def _join(self, box_ids: Iterable[BoxId]) -> None:
+        joined = {self._exchange_of[box_id] for box_id in box_ids}
+        largest = max(joined, key=lambda exchange: len(exchange.box_ids))
+        for exchange in joined - {largest}:
+            largest.box_ids += exchange.box_ids
+            self._exchange_of.update(dict.fromkeys(exchange.box_ids, largest))
+
+    def _in_order(self) -> list[Exchange]:
+        """Sort the exchanges by their newest box, and join each question to the reply after it."""
+        exchanges = sorted(set(self._exchange_of.values()), key=lambda it: max(it.box_ids))
+        for question, answer in pairwise(exchanges):
+            if self._leads_to(question, answer):
+                answer.box_ids += question.box_ids
+                question.box_ids = []
+        return [Exchange(sorted(it.box_ids), it.stays) for it in exchanges if it.box_ids]
+
+    def _leads_to(self, question: Exchange, answer: Exchange) -> bool:
+        if question.stays or answer.stays or not all(map(self._is_question, question.box_ids)):
+            return False
+        return any(self._entries[box_id].role == "assistant" for box_id in answer.box_ids)
 
 
-def _is_protected(entry: Entry, block: BoxId) -> bool:
-    has_summary = any(type(part) is ProviderSummary for part in entry.parts)
-    return entry.box_id >= block if has_summary else is_instruction(entry)
+def _replies(turn: ModelTurn) -> list[list[Entry]]:
+    """Divide the model's messages in a turn into replies, for it may have spoken many times."""
+    replies: list[list[Entry]] = []
+    has_call = False
+    for entry in turn.reply:
+        if not replies or (not has_call and _starts_anew(replies[-1][-1], entry)):
+            replies.append([])
+        replies[-1].append(entry)
+        has_call = has_call or any(type(part) is Call for part in entry.parts)
+    return replies
+
+
+def _starts_anew(previous: Entry, entry: Entry) -> bool:
+    """Tell whether a message begins a reply. In the Responses API, a reply has several items."""
+    can_start = entry.format != "openai-responses" or _has_text(entry) or is_reasoning(entry)
+    return can_start and _has_text(previous)
+
+
+def _has_text(entry: Entry) -> bool:
+    return isinstance(entry, Words) or any(type(part) is Text for part in entry.parts)

@@ -13,7 +13,11 @@ from kcode_session_history.domain.chatend.tokens import ESTIMATED_BYTES_PER_TOKE
 from kcode_session_history.domain.chatend.views.folds import CompactionUndone, Folds
 from kcode_session_history.domain.checks import require_count, require_text
 from kcode_session_history.domain.errors import CapacityExceededError
-from kcode_session_history.domain.messages.export import handed_out
+from kcode_session_history.domain.messages.folding import (
+    CompactorInput,
+    NewSummary,
+    compactor_input,
+)
 from kcode_session_history.domain.messages.formats.dialects import require_format
 from kcode_session_history.domain.messages.gauges import Gauge, MessageGauge, TextGauge
 from kcode_session_history.domain.messages.planning import Answers, Plan
@@ -24,8 +28,8 @@ Summarizer: TypeAlias = Callable[[BoxState], str | None]
 Compactor: TypeAlias = Callable[[list[Any]], str | None]
 """Returns a summary of the messages that are being folded. The previous summary comes first."""
 
-# A plan's sizes are close, not exact. If its result is over the limit, a smaller budget is tried.
-_BUDGET_SHARES = (1, 0.9, 0.75, 0.5, 0.25, 0)
+# A plan's sizes are close, not exact. If its result is over the limit, less of the room is used.
+_ROOM_SHARES = (1, 0.75, 0.5, 0.25, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,24 +84,23 @@ class Fitting:
 
     def ask(self, ledger: Ledger, summarize: Summarizer | None, compact: Compactor | None) -> None:
         """Ask for the summaries that `decide` will want. The user's code runs under no lock."""
-        answers, boxes, messages = self._answers, [], None
-        answers.expects_summary = compact is not None
+        self._answers.expects_summary = compact is not None
         with ledger.lock:
             plan, _, fits = self._try(ledger)
             # A summary costs the user a model call, so none is made for a fit that must fail.
             if plan is None or not fits:
                 return
-            if summarize:
-                boxes = [box.snapshot() for box in plan.worth_summarizing()]
-            if compact and plan.compaction and plan.folded():
-                budget = self._gauge(ledger).budget(self._limit_of(ledger))
-                messages, answers.unread = plan.to_summarize(budget)
-                answers.summarized, answers.asked_at = plan.compaction.exchanges, ledger.length
+            boxes = [box.snapshot() for box in plan.worth_summarizing()]
+            asked = self._compactor_input(ledger, plan) if compact else None
         for box in boxes:
-            if summarize and (summary := _summary(summarize(box))):
-                answers.summaries[box.id, box.canonical.event_id] = summary
-        if compact and messages and messages[0]:
-            answers.summary = _summary(compact(handed_out(messages, ledger.objects)))
+            if summarize and (text := _summary(summarize(box))):
+                self._answers.box_summaries[box.id, box.canonical.event_id] = text
+        if (
+            compact
+            and asked
+            and (text := _summary(compact(asked.messages.messages(ledger.objects))))
+        ):
+            self._answers.summary = NewSummary(text, asked)
 
     def decide(self, draft: Draft) -> FitResult | CapacityExceededError:
         """Add the events of a fit. If nothing fits, add only a capacity error, and return it."""
@@ -119,6 +122,14 @@ class Fitting:
             f"the context needs at least {needed} tokens, and the limit is {limit}"
         )
 
+    def _compactor_input(self, ledger: Ledger, plan: Plan) -> CompactorInput | None:
+        if plan.compaction is None or not plan.compaction.exchanges:
+            return None
+        gauge = self._gauge(ledger)
+        budget = gauge.budget(self._limit_of(ledger))
+        asked = compactor_input(ledger, gauge, plan.compaction.exchanges, budget)
+        return asked if asked.messages.items else None
+
     def _try(self, ledger: Ledger) -> _Trial:
         gauge, limit = self._gauge(ledger), self._limit_of(ledger)
         before, budget, excess = gauge.tokens(), gauge.budget(limit), gauge.excess(limit)
@@ -127,11 +138,10 @@ class Fitting:
             plan = Plan(ledger, gauge, self._answers).compact(keep, budget)
             return self._trial(ledger, plan, before)._replace(fits=True)
         trial = _Trial(None, FitResult(limit, before, before), excess <= 0)
-        for share in _BUDGET_SHARES:
+        for share in _ROOM_SHARES:
             if trial.fits:
                 break
-            smaller = int(budget * share)
-            plan = Plan(ledger, gauge, self._answers).fit(smaller, excess + budget - smaller)
+            plan = Plan(ledger, gauge, self._answers).fit(budget, excess, share)
             trial = self._trial(ledger, plan, before)
         return trial
 

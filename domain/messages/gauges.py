@@ -1,17 +1,20 @@
 """Measures what is sent: the rendered text, or the messages in a format."""
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from math import ceil
 from typing import Protocol
 
 from kcode_session_history.domain.chatend import notices
 from kcode_session_history.domain.chatend.boxes import Dehydrated, Summarized
-from kcode_session_history.domain.chatend.identifiers import BoxId
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.projection import (
     MARKER,
     SEPARATOR,
+    hydrated_body,
     item_text,
     summary_text,
 )
@@ -20,14 +23,25 @@ from kcode_session_history.domain.chatend.tokens import (
     byte_length,
     raw_tokens,
 )
+from kcode_session_history.domain.chatend.views.folds import Folds
 from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
 from kcode_session_history.domain.messages.conversation import Conversation
-from kcode_session_history.domain.messages.entries import Entry, Weight, Words
-from kcode_session_history.domain.messages.export import Export, is_counted
+from kcode_session_history.domain.messages.cutting import cut_body
+from kcode_session_history.domain.messages.entries import (
+    Entry,
+    Message,
+    Weight,
+    Words,
+    is_reasoning,
+    total,
+    weigh,
+)
+from kcode_session_history.domain.messages.export import Export, Outgoing, is_counted
+from kcode_session_history.domain.messages.formats.anthropic import without_loose_thinking
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS
-from kcode_session_history.domain.messages.parts import Item
+from kcode_session_history.domain.messages.parts import Call, Reading
 from kcode_session_history.domain.messages.transcript import Transcript
-from kcode_session_history.domain.messages.unpacking import entry_of
+from kcode_session_history.domain.messages.unpacking import entry_of, message_of
 
 IMAGE_TOKENS = 1600
 """What an image, a file or a sound is taken to cost, unless the caller knows better."""
@@ -53,16 +67,20 @@ class Gauge(Protocol):
     def size(self, entry: Entry) -> int:
         """Return the size of a box as it is shown."""
 
+    def thinking_sizes(self) -> dict[BoxId, int]:
+        """Return the size of each box's thinking, which `size` leaves out.
+
+        It is sent only while nothing before it has changed.
+        """
+
     def short_size(self, box: Box, body: str) -> int:
         """Return the size that a box would have with a short body."""
 
     def summary_size(self, text: str) -> int:
         """Return the size of a compaction's summary."""
 
-    def as_sent(
-        self, bodies: Mapping[BoxId, str | None], summary: str
-    ) -> tuple[list[Item], list[Item]]:
-        """Return a summary and some boxes as `Export.messages` would, some with a short body."""
+    def as_sent(self, bodies: Mapping[BoxId, str | None], summary: str) -> Outgoing:
+        """Return a summary and some boxes as messages, some of them with a short body."""
 
 
 class TextGauge:
@@ -73,6 +91,8 @@ class TextGauge:
     def __init__(self, ledger: Ledger, now: str) -> None:
         self._ledger = ledger
         self._footer = ledger.view(RenderedText).footer(now)
+        fold = ledger.view(Folds).current
+        self._summary_place = fold.last if fold else 0
 
     def tokens(self) -> int:
         return self._footer.estimated_tokens
@@ -85,28 +105,30 @@ class TextGauge:
 
     def size(self, entry: Entry) -> int:
         box = self._ledger.boxes[entry.box_id]
-        return self._with_markers(box, len(box.occurrences) - 1)
+        return self._with_markers(box, box.occurrences[:-1])
+
+    def thinking_sizes(self) -> dict[BoxId, int]:
+        return {}
 
     def short_size(self, box: Box, body: str) -> int:
-        return self._with_markers(_showing(box, body), len(box.occurrences))
+        return self._with_markers(_showing(box, body), box.occurrences)
 
     def summary_size(self, text: str) -> int:
         return byte_length(summary_text(text) + SEPARATOR) if text else 0
 
-    def as_sent(
-        self, bodies: Mapping[BoxId, str | None], summary: str
-    ) -> tuple[list[Item], list[Item]]:
+    def as_sent(self, bodies: Mapping[BoxId, str | None], summary: str) -> Outgoing:
         messages = [{"role": "user", "content": summary}] if summary else []
         for box_id, body in bodies.items():
             box = self._ledger.boxes[box_id]
             role = "assistant" if box.owner.kind == "kennedy" else "user"
-            messages.append(
-                {"role": role, "content": item_text(box if body is None else _showing(box, body))}
-            )
-        return messages, []
+            text = item_text(box if body is None else _showing(box, body))
+            messages.append({"role": role, "content": text})
+        return Outgoing(messages)
 
-    def _with_markers(self, box: Box, markers: int) -> int:
-        return byte_length(item_text(box)) + len(SEPARATOR) + markers * len(MARKER + SEPARATOR)
+    def _with_markers(self, box: Box, markers: list[EventId]) -> int:
+        # The markers before the summary are not shown.
+        shown = len(markers) - bisect_right(markers, self._summary_place)
+        return byte_length(item_text(box)) + len(SEPARATOR) + shown * len(MARKER + SEPARATOR)
 
 
 class MessageGauge:
@@ -115,7 +137,8 @@ class MessageGauge:
     def __init__(self, ledger: Ledger, format: str, image_tokens: int, limit: int) -> None:
         self._ledger, self._format = ledger, format
         self._image_size = image_tokens * ESTIMATED_BYTES_PER_TOKEN
-        export = Export(ledger.view(Transcript).conversation(), format)
+        transcript = ledger.view(Transcript)
+        self._outcomes, export = transcript.outcomes, Export(transcript.conversation(), format)
         self.block = export.block.box_id if export.block else 0
         weight = export.weight()
         self._size = self._counted(weight)
@@ -137,14 +160,20 @@ class MessageGauge:
         return limit * ESTIMATED_BYTES_PER_TOKEN - self._offset - 1
 
     def size(self, entry: Entry) -> int:
-        # Anthropic's thinking is left out once a fit has changed something before it.
-        weight = entry.weight(
-            self._format, self._format != "anthropic" or entry.role != "assistant"
-        )
+        weight = total([self._without_thinking(entry), *self._outcomes_of(entry)])
         counted = self._counted(weight) if not self.block or is_counted(entry, self.block) else 0
         if self._byte_scale:
             return max(counted, ceil((weight.size + weight.media_bytes) * self._byte_scale))
         return counted
+
+    def thinking_sizes(self) -> dict[BoxId, int]:
+        transcript = self._ledger.view(Transcript)
+        changed_before = transcript.conversation().changed_before
+        return {
+            box_id: entry.weight(self._format).size - self._without_thinking(entry).size
+            for box_id, entry in transcript.entries.items()
+            if self._has_thinking(entry) and box_id >= self.block and not changed_before(box_id)
+        }
 
     def short_size(self, box: Box, body: str) -> int:
         return self.size(entry_of(self._ledger, box, body))
@@ -152,18 +181,32 @@ class MessageGauge:
     def summary_size(self, text: str) -> int:
         return Words(0, "user", text).weight(self._format).size
 
-    def as_sent(
-        self, bodies: Mapping[BoxId, str | None], summary: str
-    ) -> tuple[list[Item], list[Item]]:
+    def as_sent(self, bodies: Mapping[BoxId, str | None], summary: str) -> Outgoing:
         transcript = self._ledger.view(Transcript)
-        conversation = Conversation(transcript.outcomes, lambda _: True)
+        conversation = Conversation(self._outcomes, lambda _: True)
         conversation.append(Words(0, "user", summary))
         for box_id, body in bodies.items():
-            box = self._ledger.boxes[box_id]
-            conversation.append(
-                transcript.entries[box_id] if body is None else entry_of(self._ledger, box, body)
-            )
-        return Export(conversation, self._format).messages()
+            entry = transcript.entries[box_id]
+            if body is not None:
+                whole, entry = entry, entry_of(self._ledger, self._ledger.boxes[box_id], body)
+                entry.after_reasoning = whole.after_reasoning
+            conversation.append(entry)
+        return Export(conversation, self._format).outgoing()
+
+    def _outcomes_of(self, entry: Entry) -> Iterator[Weight]:
+        """Measure the results that events have given to a message's calls."""
+        for call in (part for part in entry.parts if type(part) is Call):
+            if outcome := self._outcomes.get((entry.box_id, call.id)):
+                yield Message(entry.box_id, Reading("tool", [outcome.result])).weight(self._format)
+
+    def _has_thinking(self, entry: Entry) -> bool:
+        return self._format == entry.format == "anthropic" and is_reasoning(entry)
+
+    def _without_thinking(self, entry: Entry) -> Weight:
+        if not self._has_thinking(entry):
+            return entry.weight(self._format)
+        items = [without_loose_thinking(item, None) for item in entry.sent_as(self._format)]
+        return weigh(items, self._format, entry.has_media)
 
     def _counted(self, weight: Weight) -> int:
         return weight.size + weight.media * self._image_size
@@ -180,6 +223,12 @@ class MessageGauge:
                     counted = (anchor.input_tokens or 0) * ESTIMATED_BYTES_PER_TOKEN
                     return counted - self._counted(Weight(size, media))
         return 0
+
+
+def cut_to_size(ledger: Ledger, gauge: Gauge, box: Box, size: int) -> str:
+    """Return the short body with the longest head and tail of a box that fit into a size."""
+    measure = partial(gauge.short_size, box)
+    return cut_body(box.id, hydrated_body(box), message_of(ledger, box), size, measure)
 
 
 def _showing(box: Box, body: str) -> Box:

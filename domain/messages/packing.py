@@ -12,7 +12,7 @@ program's JSON library can reorder its keys.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -44,7 +44,7 @@ def pack(item: Any, format: str, reading: Reading) -> tuple[str, str]:
     shape, lines, length = thaw(item), [], 0
     spans: list[list[Any]] = []
     for label, value, path in _lines(reading):
-        lines.append(label + (value if isinstance(value, str) else json_text(value)))
+        lines.append(_line(label, value))
         if path:
             holder(shape, path)[path[-1]] = None if isinstance(value, str) else {}
             spans.append([length + len(label), length + len(lines[-1]), *path])
@@ -54,15 +54,20 @@ def pack(item: Any, format: str, reading: Reading) -> tuple[str, str]:
     return "\n".join(lines), to_json([format, shape, *spans]).decode()
 
 
+def text_of(reading: Reading) -> str:
+    """Return the text that `pack` makes of a message."""
+    return "\n".join(_line(label, value) for label, value, _ in _lines(reading))
+
+
 def record_of(content: BoxContent) -> str | None:
-    """Get the record of a message's content, or `None` for any other content."""
+    """Return the record of a message's content, or `None` for any other content."""
     metadata = content.metadata
     record = metadata.get(KEY) if isinstance(metadata, dict) else None
     return record if isinstance(record, str) else None
 
 
 def unpack(text: str, record: str) -> tuple[str, Any]:
-    """Give a message's format, and the message. A record not made by `pack` is a `ValueError`."""
+    """Return a message's format, and the message. A record not made by `pack` is a `ValueError`."""
     try:
         format, item, *spans = from_json(record, allow_inf_nan=False, cache_strings="keys")
         if not isinstance(format, str):
@@ -73,7 +78,7 @@ def unpack(text: str, record: str) -> tuple[str, Any]:
 
 
 def unpack_edited(text: str, original: str, record: str) -> Any | None:
-    """Put a message together from an edited text, or give `None` if its labels are gone."""
+    """Put a message together from an edited text, or return `None` if its labels are gone."""
     _, shape, *spans = from_json(record)
     if not spans or not text.startswith(original[: spans[0][0]]):
         return None
@@ -92,25 +97,6 @@ def unpack_edited(text: str, original: str, record: str) -> Any | None:
     return _filled(shape, moved, text)
 
 
-def with_pieces(text: str, record: str, edit: Callable[[list[str]], list[str]]) -> str:
-    """Edit the pieces of a box's text that fill its holes, and keep the labels between them."""
-    spans = [span[:2] for span in from_json(record)[2:]]
-    edited, done = edit([text[start:end] for start, end in spans]), 0
-    parts: list[str] = []
-    for (start, end), piece in zip(spans, edited, strict=True):
-        parts += text[done:start], piece
-        done = len(text) if end is None else end
-    return "".join([*parts, text[done:]])
-
-
-def has_words(content: BoxContent) -> bool:
-    """Tell whether there is anything to summarize: a lone image or reasoning item has nothing."""
-    try:
-        return (record := record_of(content)) is None or len(from_json(record)) > 2
-    except (ValueError, TypeError):
-        return True
-
-
 def _filled(shape: Any, spans: list[Any], text: str) -> Any:
     for start, end, *path, key in spans:
         parent = shape
@@ -120,8 +106,12 @@ def _filled(shape: Any, spans: list[Any], text: str) -> Any:
     return shape
 
 
+def _line(label: str, value: str | Item) -> str:
+    return label + (value if isinstance(value, str) else json_text(value))
+
+
 def _lines(reading: Reading) -> Iterator[tuple[str, str | Item, Path]]:
-    """Give each line of the text as a label, a value, and the path that the value came from."""
+    """Return each line of the text as a label, a value, and the path that the value came from."""
     several = len(reading.parts) > 1
     for part in flattened(reading.parts):
         if isinstance(part, Text):

@@ -40,6 +40,11 @@ class Media:
         )
 
     @property
+    def is_odd_image(self) -> bool:
+        """Whether it is an inline image of a type that no provider takes."""
+        return self.kind == "image" and self.media_type not in ("", *IMAGE_TYPES)
+
+    @property
     def address(self) -> str:
         """The URL, or the data as one."""
         return f"data:{self.media_type};base64,{self.data}" if self.data else self.url
@@ -65,14 +70,19 @@ class Call:
         """Whether every format can say it."""
         return self.arguments is not None
 
+    @property
+    def is_legacy(self) -> bool:
+        """Whether it is one of Chat's older function calls, which a name pairs with its result."""
+        return self.path == ("function_call",)
+
     def arguments_text(self) -> str:
-        """Give the arguments as JSON text."""
+        """Return the arguments as JSON text."""
         if isinstance(self.arguments, str) and not self.freeform:
             return self.arguments
         return json_text(self.arguments_object())
 
     def arguments_object(self) -> Item:
-        """Give the arguments as an object. What is no JSON object goes under `input`."""
+        """Return the arguments as an object. What is no JSON object goes under `input`."""
         if not isinstance(self.arguments, str):
             return self.arguments or {}
         parsed = None if self.freeform else parse_object(self.arguments or "{}")
@@ -127,6 +137,7 @@ class Reading:
 
 
 ROLES = ("system", "developer", "user", "assistant")
+INSTRUCTION_ROLES = ("system", "developer")
 IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 """The images that every provider takes."""
 
@@ -141,9 +152,8 @@ class TurnItems(NamedTuple):
     """What else comes before the next reply."""
     is_converted: bool
     """Whether the reply was added in another format."""
-    is_first: bool
-    """Whether no message but system ones has been sent before this turn."""
     is_last: bool
+    """Whether nothing follows the reply."""
 
 
 def json_text(value: object) -> str:
@@ -152,7 +162,7 @@ def json_text(value: object) -> str:
 
 
 def parse_object(text: str) -> Item | None:
-    """Read a JSON object that could be sent again, or give `None`."""
+    """Read a JSON object that could be sent again, or return `None`."""
     try:
         parsed = json.loads(text)
         json_text(parsed).encode()  # refuses NaN and lone surrogates
@@ -194,19 +204,19 @@ def flattened(parts: Iterable[Part]) -> Iterator[Part]:
 
 
 def words(part: Part) -> str:
-    """Give a part as text, for a place that takes nothing else. Media is only named."""
+    """Return a part as text, for a place that takes nothing else. Media is only named."""
     if isinstance(part, Media):
         return f"[{part.kind}]"
     return part.text if isinstance(part, Text | ProviderSummary) else ""
 
 
 def all_words(parts: Iterable[Part]) -> str:
-    """Give several parts as one text."""
+    """Return several parts as one text."""
     return "\n".join(filter(None, map(words, parts)))
 
 
 def text_or_blocks(blocks: list[Item]) -> str | list[Item]:
-    """Give content in its plainest form: a lone text block is just its text."""
+    """Return content in its plainest form: a lone text block is just its text."""
     if len(blocks) == 1 and "text" in blocks[0]:
         return str(blocks[0]["text"])
     return blocks or ""
@@ -220,7 +230,7 @@ def holder(item: Any, path: Sequence[str | int]) -> Any:
 
 
 def replaced(value: Any, path: Path, new: object) -> Any:
-    """Give a JSON value with something else at a path. All that is off the path is shared."""
+    """Return a JSON value with something else at a path. All that is off the path is shared."""
     if not path:
         return new
     copy = value.copy()

@@ -1,30 +1,30 @@
 """Chooses what to cut, hide and fold so that a context meets a budget.
 
-The *room* is the budget less all that must stay whole. Each box is measured once, and the plan is
-then arithmetic on those sizes.
+The *room* is the budget less all that must stay. Each box is measured once, and the plan is then
+arithmetic on those sizes.
 """
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from heapq import nlargest
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 from kcode_session_history.domain.chatend import notices
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import BoxSummarized
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
-from kcode_session_history.domain.chatend.projection import hydrated_body
 from kcode_session_history.domain.chatend.views.folds import Compacted, Folds
-from kcode_session_history.domain.messages import packing
-from kcode_session_history.domain.messages.entries import Entry
+from kcode_session_history.domain.messages import folding
+from kcode_session_history.domain.messages.cutting import water_level
 from kcode_session_history.domain.messages.exchanges import Exchange, Outline
-from kcode_session_history.domain.messages.gauges import Gauge
-from kcode_session_history.domain.messages.parts import Call, Item, Text
+from kcode_session_history.domain.messages.folding import NewSummary
+from kcode_session_history.domain.messages.gauges import Gauge, cut_to_size
+from kcode_session_history.domain.messages.parts import Call, Text
 from kcode_session_history.domain.messages.transcript import Transcript
-from kcode_session_history.domain.messages.unpacking import added_message, short_body
+from kcode_session_history.domain.messages.unpacking import short_body
 
 # Shares of the room.
 _RECENT = 0.5
@@ -34,27 +34,58 @@ _TARGET = 0.7
 _CROWDED = 0.85
 """Above this, hiding is not enough, and no further recent exchange is kept whole."""
 _SUMMARY_RESERVE = 0.1
+"""This is set aside for a summary that has yet to be written."""
 _SUMMARY_LIMIT = 0.25
+_BYSTANDER_LIMIT = 0.25
+"""Above this, replies that carry on from one another are no longer kept together."""
 
 _MOST_OF_BUDGET = 0.8
+"""Where much must stay, a fit still tries to go down to this share of the whole budget."""
+_NOTICE_SIZE = 200
+"""This is enough for the line that says how much is left out."""
 _LARGE_BOX = 1000
 _MOST_SUMMARIES = 8
-_LEAST_CUT = 200
 
 
 @dataclass(slots=True)
 class Answers:
-    """What the user's functions have said, and about which state."""
+    """What the user's functions have said."""
 
     expects_summary: bool = False
-    summaries: dict[tuple[BoxId, EventId], str] = field(default_factory=dict)
+    summary: NewSummary | None = None
+    box_summaries: dict[tuple[BoxId, EventId], str] = field(default_factory=dict)
     """Summaries by box, and by the event that set the content which they describe."""
-    summary: str | None = None
-    summarized: list[list[BoxId]] = field(default_factory=list)
-    """The exchanges that were being folded when `summary` was asked for."""
-    unread: int = 0
-    """How many of their boxes did not fit into that request."""
-    asked_at: EventId = 0
+
+
+class _Stub(NamedTuple):
+    """What a box shows once it is hidden."""
+
+    body: str
+    size: int
+
+
+class _Room(NamedTuple):
+    fixed: int
+    """The size of what must stay."""
+    size: int
+    for_summary: int
+    """The part of the room that the summary needs."""
+
+    def level(self, share: float) -> float:
+        """Return the size that the context has when a share of the room is in use."""
+        return self.fixed + share * self.size
+
+    @property
+    def budget(self) -> int:
+        return self.fixed + self.size
+
+    @property
+    def for_whole_boxes(self) -> float:
+        return min(_CROWDED * self.size, self.size - self.for_summary)
+
+    @property
+    def target(self) -> float:
+        return max(min(self.level(_TARGET), _MOST_OF_BUDGET * self.budget), self.level(_RECENT))
 
 
 class Plan:
@@ -66,51 +97,38 @@ class Plan:
         self.compaction: Compacted | None = None
         self._ledger, self._gauge, self._answers = ledger, gauge, answers
         self._outline = Outline(ledger, gauge.block)
-        self._fold = ledger.view(Folds).current
-        entries = ledger.view(Transcript).entries
-        self._sizes = {box_id: gauge.size(entry) for box_id, entry in entries.items()}
-        self._summary_size = gauge.summary_size(self._fold.text if self._fold else "")
+        self._entries = ledger.view(Transcript).entries
+        self._sizes = {it: gauge.size(entry) for it, entry in self._entries.items()}
+        self._thinking = gauge.thinking_sizes()
+        self._stubs: dict[BoxId, _Stub | None] = {}
+        fold = ledger.view(Folds).current
+        self._summary_size = gauge.summary_size(fold.text if fold else "")
 
-    def fit(self, budget: int, excess: int) -> Self:
-        """Plan a fit. `excess` is how much must go at the least."""
-        outline, before = self._outline, self._total()
-        kept = [it for exchange in outline.exchanges if exchange.stays for it in exchange.entries]
-        fresh = [it for it in outline.fresh if it.box_id not in outline.whole]
-        old_results = self._stubs(it for it in kept if it not in fresh)
-        fixed = self._sum(it for it in kept if it not in fresh) - self._saving(old_results)
-        room = max(budget - fixed, 0)
-
-        self._cut(fresh, room)
-        if before - self._total() >= excess:
-            return self
-
-        older, recent = [it for it in outline.exchanges if not it.stays], self._sum(fresh)
-        while older and recent < _RECENT * room:
-            recent += self._sum(older[-1].entries)
-            if recent > _CROWDED * room:
-                break
-            older.pop()
-        stubs = self._stubs(it for exchange in older for it in exchange.entries) | old_results
-        target = max(min(fixed + _TARGET * room, _MOST_OF_BUDGET * budget), fixed + _RECENT * room)
-        if self._total() - self._saving(stubs) > fixed + _CROWDED * room or self._is_answered(
-            older
-        ):
-            self._fold_oldest(older, stubs, room, budget, target)
-        self._hide(stubs, target)
-        self._use_summaries(budget)
+    def fit(self, budget: int, excess: int, share: float) -> Self:
+        """Plan a fit that takes `excess` away at the least, and uses only a share of the room."""
+        goal = self._total() - excess
+        self._loosen_if_crowded(budget)
+        if share == 0 or self._fixed() > budget:
+            self._hide_bystanders()
+        room = self._room(budget, share)
+        self._cut_new_results(room)
+        if share < 1 or self._total() > goal:
+            older = self._older_exchanges(room)
+            hideable = sorted(it for exchange in older for it in exchange.box_ids if self._stub(it))
+            if self._total(hideable) > room.level(_CROWDED) or self._new_summary():
+                self._fold_oldest(older, hideable, room)
+            self._hide_oldest(hideable, room.target)
+            self._use_box_summaries(room.budget)
         return self
 
-    def compact(self, keep: int, room: int) -> Self:
+    def compact(self, keep: int, budget: int) -> Self:
         """Plan to fold all but the newest exchanges, which add up to no more than `keep`."""
+        self._loosen_if_crowded(budget)
         older = self._outline.exchanges.copy()
-        while older and (keep := keep - self._sum(older[-1].entries)) >= 0:
+        while older and (keep := keep - self._sum(older[-1].box_ids)) >= 0:
             older.pop()
-        if older := [it for it in older if not it.stays]:
-            answered = self._is_answered(older)
-            self._compact(
-                older[: len(self._answers.summarized)] if answered else older,
-                int(_SUMMARY_LIMIT * room),
-            )
+        if folded := self._summarized_exchanges() or [it for it in older if not it.stays]:
+            self._fold(folded, max(int(_SUMMARY_LIMIT * budget), _NOTICE_SIZE))
         return self
 
     def add_to(self, draft: Draft) -> None:
@@ -134,228 +152,191 @@ class Plan:
         return sorted(chain.from_iterable(self.compaction.exchanges if self.compaction else ()))
 
     def worth_summarizing(self) -> list[Box]:
-        """List the largest of the boxes that would be hidden."""
-        boxes = [self._ledger.boxes[it] for it in self.hidden()]
-        large = [
-            it
-            for it in boxes
-            if len(it.content.text) >= _LARGE_BOX
-            and (
-                it.compact is None or it.stale or notices.cut_mark(it.id) in (short_body(it) or "")
-            )
-        ]
+        """List the largest of the boxes that would be hidden, oldest first."""
+        boxes = (self._ledger.boxes[it] for it in self.hidden())
+        large = [it for it in boxes if len(it.content.text) >= _LARGE_BOX and _lacks_summary(it)]
         largest = nlargest(_MOST_SUMMARIES, large, key=lambda box: len(box.content.text))
         return sorted(largest, key=lambda box: box.id)
 
-    def to_summarize(self, budget: int) -> tuple[tuple[list[Item], list[Item]], int]:
-        """Return what is being folded as messages within a budget, and count the boxes left out."""
-        entries, boxes = self._ledger.view(Transcript).entries, self._ledger.boxes
-        summary = self._fold.text if self._fold else ""
-        budget = int(_CROWDED * budget) - self._gauge.summary_size(summary)
-        sizes = {
-            it: self._gauge.size(entries[it]) for it in self.folded() if it >= self._gauge.block
-        }
-        cap = max(_water_level(list(sizes.values()), budget), 2 * _LEAST_CUT)
-        bodies: dict[BoxId, str | None] = {}
-        unread = len(sizes)
-        for exchange in reversed(self.compaction.exchanges if self.compaction else ()):
-            short = {
-                it: self._cut_body(boxes[it], cap) if sizes[it] > cap else None
-                for it in exchange
-                if it in sizes
-            }
-            budget -= sum(
-                self._gauge.short_size(boxes[it], body) if body else sizes[it]
-                for it, body in short.items()
-            )
-            if budget < 0:
-                break
-            bodies |= short
-        return self._gauge.as_sent(dict(sorted(bodies.items())), summary), unread - len(bodies)
+    # Sizes.
 
-    def _total(self) -> int:
-        return sum(self._sizes.values()) + self._summary_size
+    def _sum(self, box_ids: Iterable[BoxId]) -> int:
+        return sum(self._sizes[box_id] for box_id in box_ids)
 
-    def _sum(self, entries: Iterable[Entry]) -> int:
-        return sum(self._sizes[entry.box_id] for entry in entries)
+    def _total(self, also_hidden: Iterable[BoxId] = ()) -> int:
+        """Return the size of the context as it is planned so far, or with more boxes hidden."""
+        also_hidden = list(also_hidden)
+        first_change = min(chain(self.bodies, self.folded(), also_hidden), default=sys.maxsize)
+        boxes = sum(self._sizes.values()) - self._saving(also_hidden)
+        return boxes + self._thinking_before(first_change) + self._summary_size
 
-    def _set(self, box_id: BoxId, body: str, size: int | None = None) -> None:
-        size = self._gauge.short_size(self._ledger.boxes[box_id], body) if size is None else size
-        if size < self._sizes[box_id]:
+    def _thinking_before(self, box_id: BoxId) -> int:
+        """Return the size of the thinking that is still sent once a box has changed."""
+        return sum(size for it, size in self._thinking.items() if it < box_id)
+
+    def _saving(self, box_ids: Iterable[BoxId]) -> int:
+        return sum(self._sizes[it] - stub.size for it in box_ids if (stub := self._stub(it)))
+
+    def _stub(self, box_id: BoxId) -> _Stub | None:
+        """Return what a result or a box with media shows once hidden, if that saves anything."""
+        if box_id not in self._stubs:
+            body = self._hidden_body(box_id)
+            self._stubs[box_id] = _Stub(body, self._short_size(box_id, body)) if body else None
+        stub = self._stubs[box_id]
+        return stub if stub and stub.size < self._sizes.get(box_id, 0) else None
+
+    def _hidden_body(self, box_id: BoxId) -> str | None:
+        entry, outline = self._entries[box_id], self._outline
+        if box_id in outline.whole or box_id in outline.fresh:
+            return None
+        if self._ledger.boxes[box_id].phase == "dehydrated":
+            return None
+        if box_id in outline.results:
+            return notices.hidden(box_id)
+        if entry.has_media and not any(type(part) is Call for part in entry.parts):
+            words = "\n".join(part.text for part in entry.parts if type(part) is Text)
+            return f"{words}\n{notices.hidden(box_id)}" if words.strip() else notices.hidden(box_id)
+        return None
+
+    def _short_size(self, box_id: BoxId, body: str) -> int:
+        return self._gauge.short_size(self._ledger.boxes[box_id], body)
+
+    def _shorten(self, box_id: BoxId, body: str) -> None:
+        if (size := self._short_size(box_id, body)) < self._sizes[box_id]:
             self.bodies[box_id], self._sizes[box_id] = body, size
 
-    def _cut(self, fresh: list[Entry], room: int) -> None:
-        """Cut the results that the model has yet to see, if they are too large for the room."""
-        outline, boxes, share = self._outline, self._ledger.boxes, int(_RECENT * room)
-        if self._sum(fresh) > room:
-            cap = _water_level([self._sizes[it.box_id] for it in fresh], share)
-            too_large = [it.box_id for it in fresh if self._sizes[it.box_id] > cap]
-            for box_id in too_large:
-                self._set(box_id, self._cut_body(boxes[box_id], cap))
-        for exchange in outline.exchanges:
-            box_id = exchange.entries[0].box_id
-            is_new = box_id > outline.newest_reply and not exchange.stays
-            if is_new and _is_result(boxes[box_id]) and self._sizes[box_id] > _CROWDED * room:
-                self._set(box_id, self._cut_body(boxes[box_id], share))
+    # The room.
 
-    def _cut_body(self, box: Box, size: int) -> str:
-        """Return the longest head and tail of a box that come to no more than a size."""
-        text, record = hydrated_body(box), packing.record_of(box.content)
-        is_message = record is not None and added_message(box.id, box.content) is not None
+    def _fixed(self) -> int:
+        """Return the size of what must stay, leaving aside the results that may be cut."""
+        outline = self._outline
+        foldable = (it.box_ids[0] for it in outline.exchanges if not it.stays)
+        thinking = self._thinking_before(min(chain(foldable, self.bodies), default=sys.maxsize))
+        return self._sum(outline.whole & self._sizes.keys()) + self._bystander_size() + thinking
 
-        def by_piece(length: int) -> str:
-            def edit(pieces: list[str]) -> list[str]:
-                cap = _water_level(list(map(len, pieces)), length)
-                return [notices.cut(piece, cap, box.id) for piece in pieces]
+    def _bystander_size(self) -> int:
+        bystanders = self._outline.bystanders()
+        return self._sum(bystanders) - self._saving(bystanders)
 
-            return packing.with_pieces(text, record or "", edit)
+    def _loosen_if_crowded(self, budget: int) -> None:
+        size = self._bystander_size()
+        if size and size > _BYSTANDER_LIMIT * (budget - self._fixed() + size):
+            self._outline = Outline(self._ledger, self._gauge.block, keeps_ties=False)
+            self._stubs.clear()
 
-        def without_media(length: int) -> str:
-            return notices.cut(f"{notices.hidden(box.id)}\n{text}", length)
+    def _hide_bystanders(self) -> None:
+        """Hide the calls that stay for the sake of their results. It is the last resort."""
+        for box_id in self._outline.bystanders():
+            self._shorten(box_id, notices.hidden(box_id))
 
-        for cut in (
-            (by_piece, without_media)
-            if is_message
-            else (partial(notices.cut, text, box_id=box.id),)
-        ):
-            length = min(size, len(text))
-            while length >= _LEAST_CUT // 4:
-                body = cut(length)
-                if (found := self._gauge.short_size(box, body)) <= size and body != text:
-                    return body
-                length = int(length * min(0.95, size / found))
-        return notices.hidden(box.id)
+    def _room(self, budget: int, share: float) -> _Room:
+        fixed = self._fixed()
+        size = int(share * max(budget - fixed, 0))
+        needed = self._summary_size
+        if not all(exchange.stays for exchange in self._outline.exchanges):
+            expected = _SUMMARY_RESERVE * size if self._answers.expects_summary else 0
+            needed = max(needed, int(expected), _NOTICE_SIZE)
+        return _Room(fixed, size, min(needed, int(_SUMMARY_LIMIT * size)))
 
-    def _stubs(self, entries: Iterable[Entry]) -> dict[BoxId, tuple[str, int]]:
-        """Return the body and the size that each result, or box with media, has once hidden."""
-        stubs = {}
-        for entry in entries:
-            box = self._ledger.boxes[entry.box_id]
-            if box.id in self._outline.whole or box.phase == "dehydrated":
-                continue
-            if _is_result(box) or entry.role == "tool":
-                body = notices.hidden(box.id)
-            elif entry.has_media and not any(type(part) is Call for part in entry.parts):
-                words = "\n".join(part.text for part in entry.parts if type(part) is Text)
-                body = (
-                    f"{words}\n{notices.hidden(box.id)}"
-                    if words.strip()
-                    else notices.hidden(box.id)
-                )
-            else:
-                continue
-            if (size := self._gauge.short_size(box, body)) < self._sizes[box.id]:
-                stubs[box.id] = body, size
-        return stubs
+    # Step 1: cut the results that the model has yet to see, if they are too large for the room.
 
-    def _saving(self, stubs: Mapping[BoxId, tuple[str, int]]) -> int:
-        return sum(self._sizes[box_id] - size for box_id, (_, size) in stubs.items())
+    def _cut_new_results(self, room: _Room) -> None:
+        outline, share = self._outline, int(_RECENT * room.size)
+        if self._sum(outline.fresh) > room.size - room.for_summary:
+            cap = water_level([self._sizes[box_id] for box_id in outline.fresh], share)
+            self._cut([box_id for box_id in outline.fresh if self._sizes[box_id] > cap], cap)
+        # A tool's box that answers no call is an exchange of its own, so each is judged alone.
+        alone = outline.results.difference(outline.whole, outline.fresh)
+        new = [box_id for box_id in alone if box_id > outline.seen_until]
+        self._cut([box_id for box_id in new if self._sizes[box_id] > room.for_whole_boxes], share)
 
-    def _hide(self, stubs: Mapping[BoxId, tuple[str, int]], target: float) -> None:
-        total = self._total()
-        for box_id, (body, size) in sorted(stubs.items()):
+    def _cut(self, box_ids: list[BoxId], size: int) -> None:
+        for box in (self._ledger.boxes[box_id] for box_id in box_ids):
+            self._shorten(box.id, cut_to_size(self._ledger, self._gauge, box, size))
+
+    # Step 2: hide old results and media.
+
+    def _older_exchanges(self, room: _Room) -> list[Exchange]:
+        """Return the exchanges, oldest first, without the recent ones that are left whole."""
+        older, recent = self._outline.exchanges.copy(), self._sum(self._outline.fresh)
+        while older and recent < _RECENT * room.size:
+            box_ids = older[-1].box_ids
+            recent += self._saving(box_ids) if older[-1].stays else self._sum(box_ids)
+            recent += sum(self._thinking.get(box_id, 0) for box_id in box_ids)
+            if recent > room.for_whole_boxes:
+                break
+            older.pop()
+        return older
+
+    def _hide_oldest(self, hideable: list[BoxId], target: float) -> None:
+        # Hiding the first box may take thinking with it, so the total is only known from then on.
+        hideable = [box_id for box_id in hideable if box_id in self._sizes]
+        if not hideable or self._total() <= target:
+            return
+        total = self._total(hideable[:1]) + self._saving(hideable[:1])
+        for box_id in hideable:
+            if stub := self._stub(box_id):
+                total -= self._sizes[box_id] - stub.size
+                self.bodies[box_id], self._sizes[box_id] = stub
             if total <= target:
                 return
-            total -= self._sizes[box_id] - size
-            self._set(box_id, body, size)
 
-    def _use_summaries(self, budget: int) -> None:
-        """Show a summary in place of a hidden box, as long as some headroom is left."""
+    def _use_box_summaries(self, budget: int) -> None:
+        """Show a summary in place of a hidden box, newest first, while some headroom is left."""
         spare = (budget - self._total()) // 2
-        for box in map(
-            self._ledger.boxes.__getitem__,
-            reversed(self.hidden()) if self._answers.summaries else (),
-        ):
-            if summary := self._answers.summaries.get((box.id, box.canonical_event)):
-                growth = self._gauge.short_size(box, summary) - self._sizes[box.id]
-                if growth <= spare and len(summary) < len(box.content.text):
+        for box in (self._ledger.boxes[box_id] for box_id in reversed(self.hidden())):
+            summary = self._answers.box_summaries.get((box.id, box.canonical_event))
+            if summary and len(summary) < len(box.content.text):
+                growth = self._short_size(box.id, summary) - self._sizes[box.id]
+                if growth <= spare:
                     self.bodies[box.id] = summary
                     spare -= growth
 
-    def _is_answered(self, older: list[Exchange]) -> bool:
-        """Tell whether the summary that we have is still about the oldest exchanges."""
-        answers, boxes = self._answers, self._ledger.boxes
-        oldest = [_box_ids(exchange) for exchange in older[: len(answers.summarized)]]
-        return (
-            answers.summary is not None
-            and oldest == answers.summarized
-            and not self._ledger.view(Folds).moved_after(answers.asked_at)
-            and all(
-                boxes[it].canonical_event <= answers.asked_at for it in chain.from_iterable(oldest)
-            )
-        )
+    # Step 3: fold the oldest exchanges.
 
-    def _fold_oldest(
-        self,
-        older: list[Exchange],
-        stubs: dict[BoxId, tuple[str, int]],
-        room: int,
-        budget: int,
-        target: float,
-    ) -> None:
-        reserve = max(
-            self._summary_size, _SUMMARY_RESERVE * room if self._answers.expects_summary else 0
-        )
-        reserve = min(max(reserve, _LEAST_CUT), _SUMMARY_LIMIT * room)
-        rest, count = self._total() - self._summary_size - self._saving(stubs), 0
+    def _new_summary(self) -> NewSummary | None:
+        """Return what `compact` has said, if its boxes are unchanged and can still be folded."""
+        new, exchanges = self._answers.summary, self._outline.exchanges
+        if new is None or not new.about.is_current(self._ledger):
+            return None
+        staying = (box_id for it in exchanges if it.stays for box_id in it.box_ids)
+        return new if new.about.box_ids.isdisjoint(staying) else None
+
+    def _summarized_exchanges(self) -> list[Exchange]:
+        box_ids = new.about.box_ids if (new := self._new_summary()) else frozenset()
+        return [it for it in self._outline.exchanges if not box_ids.isdisjoint(it.box_ids)]
+
+    def _fold_oldest(self, older: list[Exchange], hideable: list[BoxId], room: _Room) -> None:
+        summarized, foldable = self._summarized_exchanges(), [it for it in older if not it.stays]
         # What has come since the summary was asked for is folded only if it has to be.
-        least, goal = (
-            (len(self._answers.summarized), budget) if self._is_answered(older) else (0, target)
+        goal = (room.budget if summarized else room.target) - room.for_summary
+        folded = dict.fromkeys(summarized or foldable[:1])
+        first = [box_id for exchange in folded for box_id in exchange.box_ids]
+        rest = self._total({*hideable, *first}) - self._summary_size - self._hidden_size(first)
+        for exchange in (it for it in foldable if it not in folded):
+            if rest <= goal:
+                break
+            folded[exchange] = None
+            rest -= self._hidden_size(exchange.box_ids)
+        limit = max(_SUMMARY_LIMIT * room.size, _NOTICE_SIZE)
+        space = int(min(limit, max(room.for_summary, _CROWDED * (room.budget - rest))))
+        if folded or self._summary_size > max(space, 0):
+            self._fold(list(folded), space)
+
+    def _hidden_size(self, box_ids: list[BoxId]) -> int:
+        return self._sum(box_ids) - self._saving(box_ids)
+
+    def _fold(self, exchanges: list[Exchange], space: int) -> None:
+        box_ids = sorted((exchange.box_ids for exchange in exchanges), key=max)
+        self.compaction, self._summary_size = folding.compaction(
+            self._ledger, self._gauge, box_ids, self._new_summary(), space
         )
-        while count < len(older) and (count < least or rest + reserve > goal):
-            for box_id in _box_ids(older[count]):
-                rest -= stubs.pop(box_id)[1] if box_id in stubs else self._sizes[box_id]
-                self.bodies.pop(box_id, None)
-            count += 1
-        space = int(min(max(_SUMMARY_LIMIT * room, _LEAST_CUT), _CROWDED * (budget - rest)))
-        if count or self._summary_size > space:
-            self._compact(older[:count], space)
-
-    def _compact(self, exchanges: list[Exchange], space: int) -> None:
-        folded, answers, old = [*map(_box_ids, exchanges)], self._answers, self._fold
-        span = [*chain.from_iterable(folded), *((old.first, old.last) if old else ())]
-        text, left_out = (old.event.summary, old.event.left_out) if old else ("", 0)
-        left_out += sum(map(len, folded))
-        if self._is_answered(exchanges):
-            text = answers.summary or ""
-            left_out -= sum(map(len, answers.summarized)) - answers.unread
-
-        def size(summary: str) -> int:
-            return self._gauge.summary_size(
-                notices.summary(summary, left_out, min(span), max(span))
-            )
-
-        whole, length = text, len(text)
-        while text and size(text) > space:
-            length = int(length * min(0.95, max(space, 0) / size(text)))
-            text = notices.cut(whole, length) if length >= _LEAST_CUT // 4 else ""
-            left_out = (
-                left_out
-                if text
-                else len(self._ledger.view(Folds).exchanges) + sum(map(len, folded))
-            )
-        left_out *= size(text) <= space
-        self.compaction, self._summary_size = (
-            Compacted(exchanges=folded, summary=text, left_out=left_out),
-            size(text),
-        )
-        for box_id in chain.from_iterable(folded):
+        for box_id in chain.from_iterable(box_ids):
             del self._sizes[box_id]
+            self.bodies.pop(box_id, None)
 
 
-def _box_ids(exchange: Exchange) -> list[BoxId]:
-    return sorted(entry.box_id for entry in exchange.entries)
-
-
-def _is_result(box: Box) -> bool:
-    return box.owner.kind in ("tool", "controller")
-
-
-def _water_level(sizes: list[int], total: int) -> int:
-    """Return the largest cap under which some sizes add up to no more than a total."""
-    left = len(sizes)
-    for size in sorted(sizes):
-        if size * left > total:
-            return max(total // left, 0)
-        total, left = total - size, left - 1
-    return max(sizes, default=0)
+def _lacks_summary(box: Box) -> bool:
+    """Tell whether a box is whole or cut, or shows a summary of what it no longer holds."""
+    body = short_body(box)
+    return body is None or box.stale or bool(notices.cut_counts(body, box.id))

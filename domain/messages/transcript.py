@@ -19,8 +19,8 @@ from kcode_session_history.domain.chatend.ledger import Box, Ledger, View
 from kcode_session_history.domain.chatend.views.folds import Folds
 from kcode_session_history.domain.messages import packing
 from kcode_session_history.domain.messages.conversation import Conversation, EventResult
-from kcode_session_history.domain.messages.entries import Entry, Words
-from kcode_session_history.domain.messages.parts import REASONING, Result, Text, json_text
+from kcode_session_history.domain.messages.entries import Entry, Words, is_reasoning
+from kcode_session_history.domain.messages.parts import Result, Text, json_text
 from kcode_session_history.domain.messages.unpacking import (
     added_message,
     entry_of,
@@ -41,6 +41,7 @@ class Transcript(View):
         """The entries, in the order in which their boxes were made."""
         self.summary: Words | None = None
         """The summary of the folded boxes. It has the ID of the last one, which gives its place."""
+        self._folded_at: EventId = 0
         self._callers: dict[str, BoxId] = {}
         self.outcomes: dict[tuple[BoxId, str], EventResult] = {}
         """The results of the calls that an event closed, by the caller's box and the call's ID."""
@@ -51,12 +52,8 @@ class Transcript(View):
     def branch(self, ledger: Ledger) -> Self:
         """Copy the entries, but not the conversation, whose turns change as it grows."""
         twin = super().branch(ledger)
-        twin.forget_conversation()
+        vars(twin).update(_conversation=None)
         return twin
-
-    def forget_conversation(self) -> None:
-        """Make the next `conversation` start afresh."""
-        self._conversation = None
 
     def conversation(self) -> Conversation:
         """Return the entries and the summary, grouped into turns."""
@@ -72,84 +69,102 @@ class Transcript(View):
         entries = list(self.entries.values())
         if self.summary:
             place = bisect_right(entries, self.summary.box_id, key=lambda entry: entry.box_id)
-            # A message that stays may be a result, which the summary must not part from its call.
-            while place < len(entries) and entries[place].role == "tool":
+            # A message that stayed may be a result, which the summary must not part from its call.
+            while place < len(entries) and self._is_result_that_stayed(entries[place]):
                 place += 1
             entries.insert(place, self.summary)
         return entries
 
     def apply(self, events: list[Event]) -> None:
         """Read again the boxes that the new events name."""
-        folds, touched = self.ledger.view(Folds), []
-        changes = [(at, min(boxes)) for at, boxes in folds.moved_after(self.position) if boxes]
+        folds = self.ledger.view(Folds)
+        moves = [(at, boxes) for at, boxes in folds.moved_after(self.position) if boxes]
+        changes = [(at, min(boxes)) for at, boxes in moves]
+        named: list[BoxId] = []
         for event in events:
             kind = event.kind
             if type(kind) is BoxCreated:
-                touched.append(kind.box_id)
-            elif isinstance(kind, BoxChange):
-                touched.append(kind.box_id)
-                if self._alters_message(kind):
-                    changes.append((event.id, kind.box_id))
-            elif type(kind) is ToolInvoked or type(kind) is ToolCompleted:
-                self._note_call(event.id, kind)
+                named.append(kind.box_id)
+            elif isinstance(kind, BoxChange) and self._alters_message(kind):
+                named.append(kind.box_id)
+                changes.append((event.id, kind.box_id))
+            elif caller := self._note_call(event):
+                # A result that an event gives or takes back stands just after its caller.
+                changes.append((event.id, caller + 1))
+        if changes:
+            self._note_changes(changes)
+            self._read_again({*named, *chain.from_iterable(boxes for _, boxes in moves)}, folds)
+        else:
+            for box_id in named:
+                self._read(self.ledger.boxes[box_id], folds)
+
+    def _is_result_that_stayed(self, entry: Entry) -> bool:
+        return entry.role == "tool" and entry.box_id < self._folded_at
+
+    def _note_changes(self, changes: list[tuple[EventId, BoxId]]) -> None:
         for change in sorted(changes):
             del self._changes[bisect_left(self._changes, change[1], key=itemgetter(1)) :]
             self._changes.append(change)
-        if changes:
-            fold, self._conversation = folds.current, None
-            self.summary = Words(fold.last, "user", fold.text) if fold and fold.text else None
-            moved = (boxes for _, boxes in folds.moved_after(self.position))
-            touched = sorted({*touched, *chain.from_iterable(moved)})
-        for box_id in touched:
-            if box_id > self.position or changes:
-                self._read(self.ledger.boxes[box_id], folds)
-        if changes:
-            self.entries = dict(sorted(self.entries.items(), key=itemgetter(0)))
+
+    def _read_again(self, box_ids: set[BoxId], folds: Folds) -> None:
+        fold, self._conversation = folds.current, None
+        self.summary = Words(fold.last, "user", fold.text) if fold and fold.text else None
+        self._folded_at = fold.event_id if fold else 0
+        for box_id in box_ids:
+            self._read(self.ledger.boxes[box_id], folds)
+        self.entries = dict(sorted(self.entries.items(), key=itemgetter(0)))
 
     def _alters_message(self, change: BoxChange) -> bool:
-        """A rename shows only in the heading of a plain box."""
+        """Tell whether a change shows. A new name does only in the heading of a plain box."""
+        if type(change) is not BoxRenamed:
+            return True
         box = self.ledger.boxes[change.box_id]
-        has_heading = box.owner.kind in ("controller", "tool") and not packing.record_of(
-            first_content(self.ledger, box)
-        )
-        return type(change) is not BoxRenamed or has_heading
+        is_plain = packing.record_of(first_content(self.ledger, box)) is None
+        return is_plain and box.owner.kind in ("controller", "tool")
 
     def _read(self, box: Box, folds: Folds) -> None:
         if box.phase == "retired" or box.id in folds.exchanges:
             self.entries.pop(box.id, None)
             return
-        is_new = box.id not in self.entries
         entry = self.entries[box.id] = entry_of(self.ledger, box, short_body(box))
         if entry.format == "openai-responses" and entry.role == "assistant":
             entry.after_reasoning = self._reasoning_before(box.id)
-        if self._conversation and is_new:
+        if self._conversation:
             self._conversation.append(entry)
 
     def _reasoning_before(self, box_id: BoxId) -> BoxId | None:
+        """Return the box that came just before another, if it was a reasoning item in use."""
         boxes = self.ledger.boxes
         previous = next((boxes[it] for it in range(box_id - 1, 0, -1) if it in boxes), None)
-        if previous and (content := first_content(self.ledger, previous)).text == "[reasoning]":
-            message = added_message(previous.id, content)
-            if message and message.format == "openai-responses" and REASONING in message.parts:
-                return previous.id
-        return None
+        if previous is None or (not previous.active and previous.occurrences[-1] < box_id):
+            return None
+        content = first_content(self.ledger, previous)
+        message = added_message(previous.id, content) if content.text == "[reasoning]" else None
+        is_item = message and message.format == "openai-responses" and is_reasoning(message)
+        return previous.id if is_item else None
 
     def _changed_before(self, box_id: BoxId) -> bool:
         """Tell whether a box, or any before it, has changed since it was made."""
         later = bisect_right(self._changes, box_id, key=itemgetter(0))
         return later < len(self._changes) and self._changes[later][1] <= box_id
 
-    def _note_call(self, event_id: EventId, kind: ToolInvoked | ToolCompleted) -> None:
+    def _note_call(self, event: Event) -> BoxId | None:
+        """Follow a call. Return its caller's box if the event gives or takes back its result."""
+        kind = event.kind
+        if type(kind) is not ToolInvoked and type(kind) is not ToolCompleted:
+            return None
         if kind.tool_instance != TOOL_INSTANCE or (call_id := kind.invocation_id) is None:
-            return
+            return None
         if isinstance(kind, ToolInvoked):
-            if (box_id := box_named_in(kind.arguments)) is not None:
-                self._callers[call_id] = box_id
-                if self.outcomes.pop((box_id, call_id), None):
-                    self._conversation = None
-        elif (caller := self._callers.pop(call_id, None)) and box_named_in(kind.outcome) is None:
-            self.outcomes[caller, call_id] = EventResult(event_id, _result(call_id, kind.outcome))
-            self._conversation = None
+            if (caller := box_named_in(kind.arguments)) is None:
+                return None
+            self._callers[call_id] = caller
+            return caller if self.outcomes.pop((caller, call_id), None) else None
+        caller = self._callers.pop(call_id, None)
+        if caller is None or box_named_in(kind.outcome) is not None:
+            return None
+        self.outcomes[caller, call_id] = EventResult(event.id, _result(call_id, kind.outcome))
+        return caller
 
 
 def _result(call_id: str, outcome: object) -> Result:

@@ -10,7 +10,7 @@ from kcode_session_history.domain.chatend.events import BoxCreated, PendingKind
 from kcode_session_history.domain.chatend.identifiers import BoxId, PendingId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.projection import hydrated_body
-from kcode_session_history.domain.messages import media, packing
+from kcode_session_history.domain.messages import cutting, media, packing
 from kcode_session_history.domain.messages.entries import Entry, Message, Words
 from kcode_session_history.domain.messages.formats import dialects
 from kcode_session_history.domain.messages.parts import (
@@ -64,13 +64,12 @@ def message_of(ledger: Ledger, box: Box, body: str | None = None) -> Entry | Non
     replaces the message, and any other is put into the shape of the first.
     """
     first, text = first_content(ledger, box), hydrated_body(box)
-    # A cut text keeps its labels, so that each result of the message keeps its own piece.
-    if body is not None and notices.cut_mark(box.id) in body:
-        text, body = body, None
     message = _read(box.id, first, text)
     if message and packing.record_of(box.content) != packing.record_of(first):
         message = _read(box.id, box.content, text) or message
-    return message.shortened(body) if message and body is not None else message
+    if message is None or body is None:
+        return message
+    return cutting.read_cut(message, body) or message.shortened(body)
 
 
 def first_content(ledger: Ledger, box: Box) -> BoxContent:

@@ -1,7 +1,9 @@
 """The messages of Anthropic's Messages API, and what it refuses."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import takewhile
+from operator import itemgetter
 from typing import Any
 
 from kcode_session_history.domain.messages.parts import (
@@ -46,10 +48,8 @@ MAX_REQUEST_BYTES = 32_000_000
 
 _THINKING = ("thinking", "redacted_thinking")
 _ROLES = ("system", "user", "assistant")
-_MEDIA_TYPES = {
-    "image": IMAGE_TYPES,
-    "file": ("application/pdf",),
-}
+_SYSTEM_KEYS = ("role", "content", "output_config", "clear_at")
+_MEDIA_TYPES = {"image": IMAGE_TYPES, "file": ("application/pdf",)}
 _SEE_ABOVE = "[shortened with the result above]"
 
 
@@ -95,49 +95,72 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
     return {**item, "content": blocks + [{**block, "input": {}} for block in calls]}
 
 
-def mend(item: Item, *, keep_reasoning: bool) -> Item:
+def mend(item: Item) -> Item:
     """Return a message that the API takes. One that needs no change is returned itself."""
-    if item["role"] != "system" and len(item) > 2:
-        item = {"role": item["role"], "content": item["content"]}
+    keys = _SYSTEM_KEYS if item["role"] == "system" else ("role", "content")
+    if len(item) > 2 and not all(key in keys for key in item):
+        item = {key: value for key, value in item.items() if key in keys}
     if not isinstance(content := item.get("content"), list):
         return item
-    return with_changed(item, "content", content, _mended_blocks(content, keep_reasoning))
+    # A signed compaction block must come first, and stands for the blocks before it.
+    start = max((n for n, block in enumerate(content) if _is_signed_compaction(block)), default=0)
+    return with_changed(item, "content", content, _mended_blocks(content[start:], item["role"]))
+
+
+def without_loose_thinking(message: Item, as_added: Item | None) -> Item:
+    """Remove the thinking that follows the first block which is not as it was added.
+
+    With no `as_added`, something before the message has changed, so all its thinking goes.
+    """
+    if message is as_added or not isinstance(blocks := message["content"], list):
+        return message
+    pairs = zip(blocks, as_added["content"] if as_added else (), strict=False)
+    same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    rest = [block for block in blocks[same:] if block.get("type") not in _THINKING]
+    return with_changed(message, "content", blocks, blocks[:same] + rest)
 
 
 def lay_out(turn: TurnItems) -> list[Item]:
     """Put a turn in order: the reply, then results before any other block, then the rest."""
-    reply, results = [*filter(_has_content, turn.reply)], [*filter(_has_content, turn.results)]
-    if len(reply) > 1 and ((turn.is_converted and results) or any(map(_ends_in_thinking, reply))):
-        reply = [{"role": "assistant", "content": _blocks(reply)}]
-    while reply and _ends_in_thinking(reply[-1]):
-        last = reply.pop()
-        reply += filter(_has_content, [{**last, "content": last["content"][:-1]}])
+    results = [*filter(has_content, turn.results)]
+    reply = _whole_reply(turn.reply, as_one=turn.is_converted and bool(results))
+    if turn.is_last and turn.reply and turn.reply[-1]["content"] == "":
+        reply.append(turn.reply[-1])  # An empty prefill is allowed.
     blocks = _blocks(results)
     ordered = sorted(blocks, key=lambda block: block.get("type") != "tool_result")
     if ordered != blocks or (turn.is_converted and len(results) > 1):
         results = [{"role": "user", "content": ordered}]
-    messages = reply + results
-    messages += _placed(filter(_has_content, turn.rest), messages, turn.is_first)
-    if turn.is_last and messages and messages[-1]["role"] == "assistant":
-        messages[-1] = _without_trailing_space(messages[-1])
-    elif (
-        turn.is_last
-        and turn.reply
-        and not (turn.results or turn.rest)
-        and turn.reply[-1]["content"] == ""
-    ):
-        messages.append(turn.reply[-1])  # An empty prefill is allowed.
-    return messages
+    return [*reply, *results, *filter(has_content, turn.rest)]
 
 
-def request(messages: list[Item]) -> dict[str, Any]:
+def finish(messages: list[Item]) -> list[Item]:
+    """Move each later system message to where the API takes one, and trim a prefill."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    prompt = [message for message in map(_as_prompt, leading) if message]
+    rest = [*filter(None, map(_beyond_prompt, leading)), *messages[len(leading) :]]
+    if "system" in map(itemgetter("role"), rest):
+        rest = list(_with_systems_placed(rest))
+    if rest and rest[-1]["role"] == "assistant":
+        rest[-1] = _without_trailing_space(rest[-1])
+    return prompt + rest
+
+
+def request(messages: list[Item], *, starts_as_added: bool) -> dict[str, Any]:
     """Return the SDK's keywords. The leading system messages become `system`."""
-    count = next(
-        (n for n, it in enumerate(messages) if it["role"] != "system" or "output_config" in it),
-        len(messages),
+    prompt = list(
+        takewhile(lambda it: it["role"] == "system" and len(it) == 2 and "content" in it, messages)
     )
-    system = _blocks(messages[:count])
-    return ({"system": system} if system else {}) | {"messages": messages[count:]}
+    if not prompt:
+        return {"messages": messages}
+    system = prompt[0]["content"] if starts_as_added and len(prompt) == 1 else _blocks(prompt)
+    return {"system": system, "messages": messages[len(prompt) :]}
+
+
+def has_content(message: Item) -> bool:
+    """Tell whether a message says or configures anything."""
+    content = message.get("content")
+    says = content.strip() if isinstance(content, str) else content
+    return bool(says or message.get("output_config"))
 
 
 def reply_of(response: Item) -> list[Item] | None:
@@ -147,47 +170,117 @@ def reply_of(response: Item) -> list[Item] | None:
     return None
 
 
-def _placed(rest: Iterable[Item], before: list[Item], is_first: bool) -> list[Item]:
-    """Place later system messages. One must follow a user's, and come last before the reply."""
-    leading, others, systems = [], [], []
-    for message in rest:
-        if message["role"] != "system":
-            others.append(message)
-        elif is_first and not (before or others):
-            leading.append(message)
-        else:
-            systems.append(message)
-    if (others or before or [{"role": ""}])[-1]["role"] != "user":
-        texts = (
-            [it for it in _blocks([message]) if it.get("type") == "text"] for message in systems
-        )
-        systems = [{"role": "user", "content": text} for text in texts if text]
-    return leading + others + systems
+def _whole_reply(messages: list[Item], *, as_one: bool) -> list[Item]:
+    """Return a reply's messages, of which none is empty or ends in thinking."""
+    reply = [*filter(has_content, messages)]
+    if len(reply) > 1 and (as_one or any(map(_ends_in_thinking, reply))):
+        reply = [{"role": "assistant", "content": _blocks(reply)}]
+    while reply and _ends_in_thinking(reply[-1]):
+        last = reply.pop()
+        reply += filter(has_content, [{**last, "content": last["content"][:-1]}])
+    return reply
 
 
-def _mended_blocks(blocks: list[Any], keep_reasoning: bool = False) -> list[Any]:
-    return [mended for block in blocks if (mended := _mended_block(block, keep_reasoning))]
+def _text_blocks(message: Item) -> list[Item]:
+    return [block for block in _blocks([message]) if block.get("type") == "text"]
 
 
-def _mended_block(block: Any, keep_reasoning: bool) -> Any:
+def _as_prompt(system: Item) -> Item | None:
+    """Return the text of a leading system message, which is all that `system` can hold."""
+    blocks = _text_blocks(system)
+    if len(system) == 2 and blocks == _blocks([system]):
+        return system if blocks else None
+    return {"role": "system", "content": blocks} if blocks else None
+
+
+def _beyond_prompt(system: Item) -> Item | None:
+    """Return the rest of a leading system message, such as a change of tools."""
+    blocks = [block for block in _blocks([system]) if block.get("type") != "text"]
+    return {**system, "content": blocks} if blocks else _only_config(system)
+
+
+def _only_config(system: Item) -> Item | None:
+    if not system.get("output_config"):
+        return None
+    return (
+        {"role": "system", "output_config": system["output_config"]}
+        if _blocks([system])
+        else system
+    )
+
+
+def _with_systems_placed(messages: list[Item]) -> Iterator[Item]:
+    """Hold each system message back until just before the next reply, or the end."""
+    held: list[Item] = []
+    follows_user = False
+    for message in messages:
+        role = message["role"]
+        if role == "system" and (held or message.get("content")):
+            held.append(message)
+            continue
+        if role == "assistant":
+            yield from held if follows_user else _as_user_text(held)
+            held.clear()
+        follows_user = follows_user if role == "system" else role == "user"
+        yield message
+    yield from held if follows_user else _as_user_text(held)
+
+
+def _as_user_text(systems: list[Item]) -> Iterator[Item]:
+    """Say system messages that have no user's turn to follow as the user's own."""
+    for system in systems:
+        if blocks := _text_blocks(system):
+            is_text = isinstance(system["content"], str)
+            yield {"role": "user", "content": system["content"] if is_text else blocks}
+        if config := _only_config(system):
+            yield config
+
+
+def _is_signed_compaction(block: Item) -> bool:
+    return block.get("type") == "compaction" and bool(block.get("signature"))
+
+
+def _mended_blocks(blocks: list[Any], role: str) -> list[Any]:
+    return [mended for block in blocks if (mended := _mended_block(block, role))]
+
+
+def _mended_block(block: Any, role: str) -> Any:
     match block:
         case {"type": "text", "text": str(text)}:
             return block if text.strip() else None
         case {"type": "thinking" | "redacted_thinking"}:
-            return (
-                block if keep_reasoning and (block.get("signature") or block.get("data")) else None
-            )
-        case {"type": "image", "source": {"type": "base64", "media_type": str(name)} as source} if (
-            name not in IMAGE_TYPES
-        ):
-            if media_type_of(name) not in IMAGE_TYPES:
-                return {"type": "text", "text": "[image]"}
-            return {**block, "source": {**source, "media_type": media_type_of(name)}}
+            is_signed = block.get("signature") or block.get("data")
+            return block if is_signed and role == "assistant" else None
+        case {"type": "compaction", "content": ""}:
+            return {**block, "content": None}
+        case {"type": "image" | "document"}:
+            return _mended_media(block, role)
         case {"type": "tool_result"}:
-            if isinstance(content := block.get("content"), list):
-                block = with_changed(block, "content", content, _mended_blocks(content))
-            return _as_error(block) if _is_error(block) else block
+            return _mended_result(block)
     return block
+
+
+def _mended_media(block: Item, role: str) -> Item | None:
+    """Return an image or a document, or its name where the API would not take it."""
+    part = _part(block, (), role)
+    if role != "user":
+        return _block(part, role)
+    if not isinstance(part, Media) or block["source"]["type"] != "base64":
+        return block
+    if part.media_type not in _MEDIA_TYPES[part.kind]:
+        return _block(part, role)
+    if part.media_type == block["source"]["media_type"]:
+        return block
+    return {**block, "source": {**block["source"], "media_type": part.media_type}}
+
+
+def _mended_result(result: Item) -> Item:
+    if isinstance(content := result.get("content"), list):
+        result = with_changed(result, "content", content, _mended_blocks(content, "user"))
+    if "status" in result and "is_error" in result:  # The API takes only one of the two.
+        spare = "status" if result["is_error"] and result["status"] != "running" else "is_error"
+        result = {key: value for key, value in result.items() if key != spare}
+    return _as_error(result) if _is_error(result) else result
 
 
 def _is_error(result: Item) -> bool:
@@ -198,16 +291,11 @@ def _as_error(result: Item) -> Item:
     """An error result holds text, and nothing else."""
     parts = _content(result.get("content"), (), "tool")
     text = all_words(parts)
-    if text.strip() and all(type(part) is Text for part in parts):
+    content = result.get("content")
+    is_text = isinstance(content, str) or all(unknown(it).label == "text" for it in content or ())
+    if text.strip() and is_text:
         return result
     return {**result, "content": text if text.strip() else "The call failed."}
-
-
-def _has_content(message: Item) -> bool:
-    content = message.get("content")
-    return (
-        bool(content.strip() if isinstance(content, str) else content) or "output_config" in message
-    )
 
 
 def _ends_in_thinking(message: Item) -> bool:
@@ -219,11 +307,10 @@ def _without_trailing_space(prefill: Item) -> Item:
     content = prefill["content"]
     path = ("content",) if isinstance(content, str) else ("content", len(content) - 1, "text")
     text = content if isinstance(content, str) else content[-1].get("text")
-    return (
-        replaced(prefill, path, text.rstrip())
-        if isinstance(text, str) and text[-1].isspace()
-        else prefill
-    )
+    if isinstance(text, str) and text[-1:].isspace():
+        trimmed: Item = replaced(prefill, path, text.rstrip())
+        return trimmed
+    return prefill
 
 
 def _server_caller(block: Item) -> str | None:
@@ -260,8 +347,9 @@ def _part(block: Any, path: Path, role: str) -> Part:
             return Result(key, path, parts, ok=not _is_error(block), running=status == "running")
         case {"type": "thinking" | "redacted_thinking"}:
             return REASONING
-        case {"type": "compaction", "content": str(text)} if text:
-            return ProviderSummary(text, must_lead=bool(block.get("signature")))
+        case {"type": "compaction"} if block.get("content") or block.get("signature"):
+            summary = block["content"] if isinstance(block.get("content"), str) else ""
+            return ProviderSummary(summary, must_lead=_is_signed_compaction(block))
         case {"type": "server_tool_use" | "mcp_tool_use" as kind, "id": str(key)}:
             return Other(kind, path, gives=key, needs=_server_caller(block))
         case {"type": str(kind), "tool_use_id": str(key)} if kind.endswith("_tool_result"):

@@ -46,13 +46,16 @@ class Dialect(Protocol):
     def shorten(self, item: Item, reading: Reading, body: str) -> Item:
         """Put a short body in place of all that a message says."""
 
-    def mend(self, item: Item, *, keep_reasoning: bool) -> Item:
+    def mend(self, item: Item) -> Item:
         """Fix what the API would refuse in one message that has no `problem`."""
 
     def lay_out(self, turn: TurnItems) -> list[Item]:
         """Put a turn's messages into the order that the API wants, and drop the empty ones."""
 
-    def request(self, messages: list[Item]) -> dict[str, Any]:
+    def finish(self, messages: list[Item]) -> list[Item]:
+        """Fix what depends on a message's neighbours in other turns."""
+
+    def request(self, messages: list[Item], *, starts_as_added: bool) -> dict[str, Any]:
         """Return messages as keywords for the provider's SDK."""
 
     def reply_of(self, response: Item) -> list[Item] | None:
@@ -98,7 +101,8 @@ def detect_format(item: Item) -> tuple[str, str] | None:
     if "role" not in item and "type" in item:
         return "openai-responses", f"the type {item['type']!r:.40}"
     content = item.get("content")
-    types = {unknown(part).label for part in content} if isinstance(content, list) else set()
+    parts = content if isinstance(content, list) else []
+    types = {unknown(part).label for part in parts if not openai_chat.is_mistrals_thinking(part)}
     for name, dialect in DIALECTS.items():
         if found := (dialect.OWN_PARTS & types) or dialect.OWN_KEYS.intersection(item):
             return name, repr(min(found))

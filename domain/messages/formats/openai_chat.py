@@ -100,20 +100,22 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
     short = {**item, "content": body}
     for key in ("refusal", "audio", "annotations", "parsed", *_REASONING_KEYS):
         short.pop(key, None)
+    if item.get("tool_calls") and isinstance(item.get("reasoning_content"), str):
+        short["reasoning_content"] = ""
     for part in reading.parts:
         if isinstance(part, Call) and part.arguments_path:
             short = replaced(short, part.arguments_path, "" if part.freeform else "{}")
     return short
 
 
-def mend(item: Item, *, keep_reasoning: bool) -> Item:
+def mend(item: Item) -> Item:
     """Return a message that the API takes. One that needs no change is returned itself."""
     if isinstance(content := item.get("content"), list):
         parts = [_mended_part(part, item["role"]) for part in content]
         item = with_changed(item, "content", content, parts)
     if isinstance(calls := item.get("tool_calls"), list):
         item = with_changed(item, "tool_calls", calls, [*map(_mended_call, calls)])
-        if not calls:
+        if not calls or item["role"] != "assistant":
             item = {key: value for key, value in item.items() if key != "tool_calls"}
     match item:
         case {"audio": {"id": audio_id, "data": _}}:
@@ -124,6 +126,9 @@ def mend(item: Item, *, keep_reasoning: bool) -> Item:
             return {**item, "content": refusal}
         case {"role": "tool", "content": []}:
             return {**item, "content": ""}
+        # Only Mistral takes an empty list, and its SDK puts `prefix` on every reply.
+        case {"role": "assistant", "content": []} if "prefix" not in item:
+            return {**item, "content": None}
     return item
 
 
@@ -139,7 +144,12 @@ def lay_out(turn: TurnItems) -> list[Item]:
     return reply + results + [message for message in turn.rest if message.get("content") != []]
 
 
-def request(messages: list[Item]) -> dict[str, Any]:
+def finish(messages: list[Item]) -> list[Item]:
+    """Return the messages as they are: no rule of this API reaches across turns."""
+    return messages
+
+
+def request(messages: list[Item], *, starts_as_added: bool) -> dict[str, Any]:
     """Return the SDK's keywords."""
     return {"messages": messages}
 
@@ -156,15 +166,18 @@ def traits_of(item: Item) -> Iterator[str]:
     """Name what a reply shows about its server, which then wants the same of every reply."""
     if isinstance(item.get("reasoning_content"), str):
         yield "reasoning_content"
-    if any(
-        isinstance(call, dict) and call.get("extra_content")
-        for call in _list(item.get("tool_calls"))
-    ):
+    calls = _list(item.get("tool_calls"))
+    if any(isinstance(call, dict) and call.get("extra_content") for call in calls):
         yield "extra_content"
 
 
+def is_mistrals_thinking(part: object) -> bool:
+    """Tell whether a part is Mistral's thinking, which unlike Anthropic's holds a list."""
+    return isinstance(part, dict) and isinstance(part.get("thinking"), list)
+
+
 def with_traits(item: Item, traits: Collection[str]) -> Item:
-    """Give a reply with calls the keys that DeepSeek and Kimi, or Gemini, insist on."""
+    """Add the keys that DeepSeek and Kimi, or Gemini, insist on in a reply with calls."""
     if not (calls := item.get("tool_calls")):
         return item
     if "reasoning_content" in traits and "reasoning_content" not in item:
@@ -180,7 +193,7 @@ def _mended_part(given: Item, role: str) -> Item:
     if not isinstance(part, Media):
         return given
     is_other_file = part.kind == "file" and part.media_type not in ("", "application/pdf")
-    if role != "user" or is_other_file:
+    if role != "user" or is_other_file or part.is_odd_image:
         return {"type": "text", "text": words(part)}
     return given
 

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from kcode_session_history.domain.messages.parts import (
+    INSTRUCTION_ROLES,
     REASONING,
     ROLES,
     Call,
@@ -53,6 +54,7 @@ _BUILT_IN_RESULTS = frozenset(
 )
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
+_NEED_NO_ID = (*_CALLS, *_RESULTS, "compaction")
 # These steer the API. As system items, `fit` leaves them alone.
 _CONTROLS = frozenset({"compaction_trigger", "configuration_update"})
 
@@ -147,7 +149,7 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
     return {**item, "content": [{"type": "input_text", "text": body}]}
 
 
-def mend(item: Item, *, keep_reasoning: bool) -> Item:
+def mend(item: Item) -> Item:
     """Return an item that the API takes. One that needs no change is returned itself."""
     if item.get("type") == "reasoning" and item.get("summary") is None:
         return {**item, "summary": []}
@@ -164,7 +166,12 @@ def lay_out(turn: TurnItems) -> list[Item]:
     return [item for item in items if "role" not in item or item.get("content") != []]
 
 
-def request(messages: list[Item]) -> dict[str, Any]:
+def finish(messages: list[Item]) -> list[Item]:
+    """Return the messages as they are: no rule of this API reaches across turns."""
+    return messages
+
+
+def request(messages: list[Item], *, starts_as_added: bool) -> dict[str, Any]:
     """Return the SDK's keywords."""
     return {"input": messages}
 
@@ -177,13 +184,11 @@ def reply_of(response: Item) -> list[Item] | None:
 
 def without_id(item: Item) -> Item | None:
     """Take the ID off an item, or return `None` if it cannot be sent without one."""
+    if item.get("type") == "reasoning":
+        return None
     if "id" not in item:
         return item
-    if item.get("type") in (*_CALLS, *_RESULTS) or item.get("role") in (
-        "user",
-        "system",
-        "developer",
-    ):
+    if item.get("type") in _NEED_NO_ID or item.get("role") in ("user", *INSTRUCTION_ROLES):
         return {key: value for key, value in item.items() if key != "id"}
     if item.get("role") == "assistant":
         phase = {"phase": item["phase"]} if "phase" in item else {}
@@ -194,7 +199,8 @@ def without_id(item: Item) -> Item | None:
 def _mended_part(given: Any, is_reply: bool) -> Any:
     part = _part(given, ())
     wanted = ("output_text", "refusal") if is_reply else ("input_text",)
-    if (type(part) is Text and given["type"] not in wanted) or (is_reply and type(part) is Media):
+    is_refused_media = type(part) is Media and (is_reply or part.is_odd_image)
+    if is_refused_media or (type(part) is Text and given.get("type") not in wanted):
         return {"type": wanted[0], "text": words(part)} | ({"annotations": []} if is_reply else {})
     return given
 
@@ -243,6 +249,8 @@ def _part(part: object, path: Path) -> Part:
             return Text(text, (*path, "text"))
         case {"type": "refusal", "refusal": str(text)}:
             return Text(text, (*path, "refusal"))
+        case {"stdout": str(text), "outcome": _}:
+            return Text(text, (*path, "stdout"))
         case {"type": "input_image" | "computer_screenshot", **rest}:
             return media_at("image", rest.get("image_url"))
         case {"type": "input_file", **rest}:

@@ -224,9 +224,10 @@ def _check_results(turns: Sequence[AnthropicTurn]) -> Faults:
 def _check_server_tools(turns: Sequence[AnthropicTurn]) -> Faults:
     called: set[str] = set()
     waiting: set[str] = set()
+    answered = {text_at(block, "tool_use_id") for turn in turns for block in turn.blocks}
     for turn in turns:
         if turn.ends_the_reply:
-            for call_id in sorted(waiting):
+            for call_id in sorted(waiting - answered):
                 yield f"{turn.place}: the server tool call {call_id!r} was left without a result"
             waiting.clear()
         for block in turn.blocks:
@@ -240,7 +241,6 @@ def _check_server_tools(turns: Sequence[AnthropicTurn]) -> Faults:
                 call_id = text_at(block, "tool_use_id")
                 if call_id not in called:
                     yield f"{turn.place}: the server tool result for {call_id!r} has no call"
-                waiting.discard(call_id)
 
 
 def _check_signed_compaction(turns: Sequence[AnthropicTurn]) -> Faults:

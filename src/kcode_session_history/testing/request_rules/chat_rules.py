@@ -121,7 +121,7 @@ def _check_results(messages: Sequence[Json]) -> Faults:
 
 def _check_reasoning_content(messages: Sequence[Json]) -> Faults:
     """Check DeepSeek's and Kimi's rule, in a request that shows by their key that it is theirs."""
-    if not any("reasoning_content" in message for message in messages):
+    if not any(isinstance(message.get("reasoning_content"), str) for message in messages):
         return
     for index, message in enumerate(messages):
         if message.get("tool_calls") and "reasoning_content" not in message:
