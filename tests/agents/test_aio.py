@@ -213,6 +213,7 @@ async def test_fit_takes_either_kind_of_summarizer(history, is_async):
     history = AsyncSessionHistory(history)
     session = await history.create_session(**SIZE)
     box = await session.create_box("Page", BoxOwner.CONTROLLER, "tide " * 2000)
+    await session.create_box("Reply", BoxOwner.AGENT, "Read.")
 
     async def summarize(box):
         return f"A page of a session that is {(await history.get(session.id)).phase}."

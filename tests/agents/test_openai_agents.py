@@ -32,6 +32,10 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+def reply(text):
+    return {"role": "assistant", "content": text}
+
+
 def call(call_id):
     return {"type": "function_call", "call_id": call_id, "name": "tides", "arguments": "{}"}
 
@@ -308,7 +312,7 @@ async def test_what_cannot_fit_is_refused_on_reading_and_still_stored(history):
 
 async def test_a_conflict_does_not_pay_for_a_summary_again(open_history):
     other, asked = HistorySession("chat", open_history()), []
-    await other.add_items([user("tide " * 1000), user("Well?")])
+    await other.add_items([call("a"), result("a", "tide " * 1000), reply("Read.")])
 
     async def summarize(box):
         asked.append(box.id)
@@ -316,5 +320,6 @@ async def test_a_conflict_does_not_pay_for_a_summary_again(open_history):
         return "Tides."
 
     session = HistorySession("chat", open_history(), fit_limit=500, summarize=summarize)
-    assert await session.get_items() == [user("Tides."), user("Well?"), user("Hello?")]
-    assert asked == [1]
+    fitted = [call("a"), result("a", "Tides."), reply("Read."), user("Hello?")]
+    assert await session.get_items() == fitted
+    assert asked == [3]

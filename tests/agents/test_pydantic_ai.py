@@ -251,16 +251,16 @@ async def test_a_streamed_run_is_fitted_and_saved(history):
     store, sent = HistoryStore(history), []
 
     async def stream(messages, info):
-        sent.append(parts(messages, m.UserPromptPart)[0].content)
+        sent.extend(part.content for part in parts(messages, m.UserPromptPart))
         yield "Noted."
 
     agent = Agent(FunctionModel(stream_function=stream), capabilities=[FitHistory(store, 500)])
-    before = Conversation(conversation_id="chat", messages=[asked("tide " * 1000)])
+    before = Conversation(conversation_id="chat", messages=[asked("Go."), asked("tide " * 1000)])
     async with agent.run_stream("Well?", conversation=before) as run:
         await run.get_output()
     await store.save(run.result)
-    assert "hidden" in sent[0]
-    assert parts((await store.load("chat")).messages, m.UserPromptPart)[0].content == "tide " * 1000
+    assert sent == ["Go.", "[1 earlier message(s), boxes 2 to 2, are left out]", "Well?"]
+    assert parts((await store.load("chat")).messages, m.UserPromptPart)[1].content == "tide " * 1000
 
 
 async def test_a_request_under_the_limit_is_untouched_and_writes_nothing(history):
@@ -288,10 +288,10 @@ async def test_images_count_at_their_cost_and_can_be_hidden(history):
         return m.ModelResponse(parts=[m.TextPart("A photo.")])
 
     agent = Agent(FunctionModel(model), capabilities=[FitHistory(store, 3000)])
-    await turn(store, agent, ["First", photo])
-    await turn(store, agent, ["Second", photo])
-    assert sent[0] == [["First", photo]]
-    assert "hidden" in sent[1][0] and sent[1][1] == ["Second", photo]
+    for prompt in ("Look.", ["First", photo], ["Second", photo]):
+        await turn(store, agent, prompt)
+    assert sent[1] == ["Look.", ["First", photo]]
+    assert sent[2][1].startswith("First\n[hidden") and sent[2][2] == ["Second", photo]
 
 
 async def test_instructions_count_against_the_limit(history):

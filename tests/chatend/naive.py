@@ -1,10 +1,64 @@
 """The projection, worked out slowly from the written rules and the events' JSON alone."""
 
-from itertools import count
+import re
+from itertools import chain, count
+
+LOOKALIKES = ("box updated", "earlier boxes", "stale boxes", "current time", "current context size")
+
+
+def compactions(events):
+    """Return the folded boxes, and the compaction whose summary is shown, with its span."""
+    folded, stack, callers = {}, [], {}
+    for event in events:
+        kind, returning = event["kind"], None
+        label, value = kind.get("label"), kind.get("value")
+        if kind["type"] == "box_retired":
+            folded.pop(kind["box_id"], None)
+        elif "box_id" in kind:
+            returning = kind["box_id"]
+        elif kind["type"] == "tool_invoked" and isinstance(kind["arguments"], dict):
+            callers[kind.get("invocation_id")] = kind["arguments"].get("boxId")
+        elif kind["type"] == "tool_completed" and isinstance(kind["outcome"], dict):
+            if "recovered" not in kind["outcome"] and "retired" not in kind["outcome"]:
+                returning = callers.get(kind.get("invocation_id"))
+        elif label == "box-pinned" and value["pinned"]:
+            returning = value["boxId"]
+        elif label == "session-history.compaction":
+            for number, exchange in enumerate(value["exchanges"]):
+                folded |= dict.fromkeys(exchange, (event["id"], number))
+            span = [*(stack[-1]["span"] if stack else ()), *chain(*value["exchanges"])]
+            stack.append({**value, "id": event["id"], "span": (min(span), max(span))})
+        elif label == "session-history.compaction-undone" and stack:
+            undone = stack.pop()["id"]
+            folded = {box_id: at for box_id, at in folded.items() if at[0] != undone}
+        if returning in folded:
+            folded = {box_id: at for box_id, at in folded.items() if at != folded[returning]}
+        stack = stack if folded else []
+    return folded, stack[-1] if stack else None
+
+
+def summary_of(compaction):
+    span, left_out = "boxes {} to {}".format(*compaction["span"]), compaction["left_out"]
+    if compaction["summary"]:
+        text = f"[Summary of the earlier conversation, {span}]\n{compaction['summary']}"
+        text += f"\n[{left_out} earlier message(s) are left out]" * bool(left_out)
+    else:
+        text = f"[{left_out} earlier message(s), {span}, are left out]" * bool(left_out)
+    return text and f"[earlier boxes | folded]\n{escaped(text)}".removesuffix("\n")
+
+
+def escaped(body):
+    lines = []
+    for line in body.splitlines(keepends=True):
+        bare = re.sub(r"^[\s\\\u200b-\u200f\u2060\ufeff]*", "", line).lower()
+        words = re.sub(r"^box\s+", "box ", bare[1:].lstrip())
+        looks_like = words.startswith(LOOKALIKES) or re.match(r"box \d", words)
+        lines.append("\\" + line if bare.startswith("[") and looks_like else line)
+    return "".join(lines)
 
 
 def fold(events):
-    """Give the boxes, each occurrence in order, and the layouts."""
+    """Return the boxes, each occurrence in order, and the layouts."""
     boxes, occurrences, layouts = {}, [], {}
     for event in events:
         kind = event["kind"]
@@ -21,7 +75,7 @@ def fold(events):
             case "box_renamed":
                 box.update(name=kind["name"])
             case "box_dehydrated":
-                box.update(shown="dehydrated", stale=False)
+                box.update(shown="dehydrated", stale=False, by_fit=kind.get("by_fit"))
             case "box_summarized":
                 box.update(shown="summarized", stale=False, summary=kind["text"])
             case "box_rehydrated":
@@ -37,16 +91,17 @@ def text_of(box):
     header = [f"box {box['id']}", box["name"]]
     header += [box["time"]] * (box["owner"]["kind"] in ("user", "kennedy"))
     header += [box["shown"]] + ["stale"] * box["stale"]
-    text = f"[{' | '.join(header)}]\n"
-    if box["shown"] == "dehydrated":
-        text += f"[hidden; rehydrate box {box['id']} to read it]"
+    if box["shown"] == "dehydrated" and box["by_fit"]:
+        body = f"[hidden to save room: box {box['id']}]"
+    elif box["shown"] == "dehydrated":
+        body = f"[hidden; rehydrate box {box['id']} to read it]"
     elif box["shown"] == "summarized":
-        text += box["summary"]
+        body = box["summary"]
     else:
-        text += box["content"]["text"]
+        body = box["content"]["text"]
         for name in box["content"]["objects"]:
-            text += ("" if text.endswith("\n") else "\n") + f"Object provided: {name}"
-    return text.removesuffix("\n")
+            body += ("\n" if body and not body.endswith("\n") else "") + f"Object provided: {name}"
+    return f"[{' | '.join(header)}]\n{escaped(body)}".removesuffix("\n")
 
 
 def quarter(size):
@@ -74,14 +129,20 @@ def estimate(kinds, size):
 
 
 def project(state, now, hydrate=False):
-    """Give the items as (event, box, marker, stale, tokens, text), the text, and its estimate."""
+    """Return the items as (event, box, marker, stale, tokens, text), the text, and its estimate."""
     boxes, occurrences, layouts = fold(state["events"])
     if hydrate:
         for box in boxes.values():
             box.update(shown="hydrated", stale=False)
-    items = []
+    folded, compaction = compactions(state["events"])
+    items, place = [], compaction["span"][1] if compaction else 0
     for event_id, box in occurrences:
         marker = event_id != box["last"]
+        if event_id == place and (text := summary_of(compaction)):
+            own_id = compaction["id"]
+            items.append((own_id, own_id, False, False, quarter(len(text.encode())), text))
+        if box["id"] in folded or (marker and event_id <= place):
+            continue
         if marker or box["active"]:
             text = "[box updated]" if marker else text_of(box)
             stale = box["stale"] and not marker
@@ -94,7 +155,8 @@ def project(state, now, hydrate=False):
 
     metadata = state["metadata"]
     percent = 100 if metadata["kind"] in ("history_ingress", "audio_ingress") else 70
-    stale = [str(box_id) for box_id, box in sorted(boxes.items()) if box["active"] and box["stale"]]
+    shown = [box for box_id, box in sorted(boxes.items()) if box["active"] and box_id not in folded]
+    stale = [str(box["id"]) for box in shown if box["stale"]]
 
     def whole(number):
         return "".join(item[-1] + "\n\n" for item in items) + (

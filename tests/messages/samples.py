@@ -122,6 +122,14 @@ CONVERSATIONS = {
 }
 
 
+def without_thinking(messages):
+    def kept(content):
+        is_list = isinstance(content, list)
+        return [it for it in content if it["type"] != "thinking"] if is_list else content
+
+    return [it | {"content": kept(it["content"])} if "content" in it else it for it in messages]
+
+
 @cache
 def _sdk_type(format):
     if format == "anthropic":
@@ -141,7 +149,7 @@ def _spent(value):
 
 
 def halves(message):
-    """Give the IDs of a message's calls, and those of its results."""
+    """Return the IDs of a message's calls, and those of its results."""
     content = message.get("content")
     parts = [message, *(content if isinstance(content, list) else [])]
     calls = [each["id"] for each in message.get("tool_calls") or []]

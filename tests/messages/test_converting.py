@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import product
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from kcode_session_history import SessionHistory
 from kcode_session_history.chatend import BoxContent, BoxOwner, ToolCompleted
+from kcode_session_history.testing import check_request
 from tests.messages.samples import (
     CONVERSATIONS,
     FORMATS,
@@ -24,6 +26,7 @@ from tests.messages.samples import (
     reasoning,
     result,
     user,
+    without_thinking,
 )
 
 CHAT, RESPONSES, ANTHROPIC = FORMATS
@@ -145,7 +148,8 @@ def test_a_shortened_message_keeps_its_place_and_role_and_can_be_brought_back(sc
         for target in FORMATS:
             assert_sendable(scratch.state.messages(target), target)
         scratch.rehydrate_box(box_id)
-        assert scratch.state.messages(format) == original
+        # The first change came before Anthropic's thinking, which is then left out for good.
+        assert scratch.state.messages(format) == without_thinking(original)
 
 
 @each_format
@@ -184,10 +188,10 @@ def test_anthropic_gets_ids_that_are_plain_and_distinct(scratch):
     assert_sendable(messages, ANTHROPIC)
     ids = {call_id for message in messages for call_id in halves(message)[0]}
     assert len(ids) == 4
-    assert all(call_id.isidentifier() for call_id in ids)
+    assert all(re.fullmatch("[A-Za-z0-9_-]+", call_id) for call_id in ids)
 
 
-@pytest.mark.parametrize(("target", "longest"), [("openai-chat", 40), ("openai-responses", 64)])
+@pytest.mark.parametrize(("target", "longest"), [("openai-chat", 9), ("openai-responses", 64)])
 def test_openai_gets_ids_that_are_short_enough_and_distinct(scratch, target, longest):
     for call_id in ("a" * longest, "a" * longest, "a" * longest + "1", "a" * longest + "2"):
         pair = [call("anthropic", call_id), result("anthropic", call_id)]
@@ -210,7 +214,8 @@ def test_both_halves_have_one_id_whichever_formats_they_came_in(scratch, caller,
     for target in FORMATS:
         assert_sendable(messages := scratch.state.messages(target), target)
         assert len(messages) == 2
-    assert scratch.state.messages(caller)[0] == call(caller, call_id)
+        assert check_request(messages, target) == []
+    assert scratch.state.stored_messages()[0] == call(caller, call_id)
 
 
 def test_a_result_never_goes_to_a_later_call_of_its_reply_with_the_same_id(scratch):
@@ -239,7 +244,7 @@ def test_a_null_type_is_a_message_as_a_missing_one_is(scratch):
     (box_id,) = scratch.add_messages([{**user("Hi"), "type": None}], format="openai-responses")
     assert scratch.state.messages("anthropic") == [user("Hi")]
     scratch.summarize_box(box_id, "Greets.")
-    assert scratch.state.stored_messages() == [{**user("Greets."), "type": None}]
+    assert scratch.state.messages(RESPONSES) == [{**user("Greets."), "type": None}]
 
 
 def test_the_older_function_calls_pair_by_name(scratch):
@@ -279,18 +284,22 @@ def test_reasoning_is_left_out_with_the_only_call_that_it_led_to(scratch):
     assert scratch.state.messages(RESPONSES) == [user("hi")]
 
 
-def test_the_items_of_hidden_reasoning_lose_the_ids_that_point_to_it(scratch):
+@pytest.mark.parametrize("for_a_framework", [False, True])
+def test_the_items_of_hidden_reasoning_lose_the_ids_that_point_to_it(scratch, for_a_framework):
     def ids():
-        return [item["id"] for item in scratch.state.stored_messages() if "id" in item]
+        state = scratch.state
+        sent = state.stored_messages(fitted=True) if for_a_framework else state.messages(RESPONSES)
+        return [item["id"] for item in sent if "id" in item]
 
     items = CONVERSATIONS[RESPONSES]
     thought = scratch.add_messages(items[:4], format=RESPONSES)[2]
     scratch.dehydrate_boxes([thought])
     assert ids() == []
-    scratch.add_messages([*items[4:], reasoning("rs_2"), items[3]], format=RESPONSES)
-    assert ids() == ["rs_2", "msg_1"]
+    later = [reasoning("rs_2"), {**items[3], "id": "msg_2"}]
+    scratch.add_messages([*items[4:], *later], format=RESPONSES)
+    assert ids() == ["rs_2", "msg_2"]
     scratch.rehydrate_box(thought)
-    assert ids() == ["rs_1", "msg_1", "fc_1", "fc_2", "rs_2", "msg_1"]
+    assert ids() == ["rs_1", "msg_1", "fc_1", "fc_2", "rs_2", "msg_2"]
 
 
 IDS = st.sampled_from("abc")

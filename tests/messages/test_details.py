@@ -1,11 +1,12 @@
 """The rarer parts of each format, and the edges of fitting and usage."""
 
 import json
+import math
 
 import pytest
 from pydantic import BaseModel
 
-from kcode_session_history import InvalidInputError
+from kcode_session_history import CapacityExceededError, InvalidInputError
 from kcode_session_history.chatend import ToolCompleted
 from kcode_session_history.importing.documents import read_document
 from tests.messages.samples import FORMATS, assistant, call, result, user
@@ -67,7 +68,7 @@ def test_a_custom_tool_of_chat_keeps_its_name(scratch):
 def test_a_shortened_custom_call_has_the_short_body_as_its_input(scratch):
     custom = {"type": "custom_tool_call", "call_id": "a", "name": "sql", "input": "SELECT 1"}
     scratch.summarize_box(*scratch.add_messages([custom], format=RESPONSES), "A query.")
-    assert scratch.state.stored_messages() == [{**custom, "input": "A query."}]
+    assert scratch.state.stored_messages(fitted=True) == [{**custom, "input": "A query."}]
 
 
 def test_a_shortened_chat_reply_loses_its_reasoning(scratch):
@@ -142,15 +143,14 @@ def test_a_box_given_another_messages_content_becomes_that_message(scratch):
 
 
 def test_a_limit_that_is_only_just_reached_is_met(scratch):
-    (box_id,) = scratch.add_messages([user("word" * 100)], format=CHAT)
-    least = scratch.fit(50, format=CHAT).tokens_after
-    scratch.rehydrate_box(box_id)
-    fit = scratch.fit(least, format=CHAT, summarize=lambda _: "Words.")
-    assert fit.summarized == (box_id,)
-
-    scratch.rehydrate_box(box_id)
-    assert scratch.fit(least, format=CHAT).tokens_after == least
-    assert scratch.state.boxes[box_id].representation.kind == "dehydrated"
+    messages = [user("Go."), assistant("word" * 100), user("On."), assistant("Done.")]
+    scratch.add_messages(messages, format=CHAT)
+    staying = [messages[0], *messages[2:]]
+    least = math.ceil(len(json.dumps(staying, separators=(",", ":"))) / 4)
+    with pytest.raises(CapacityExceededError, match=f"at least {least} tokens"):
+        scratch.fit(least - 1, format=CHAT)
+    assert scratch.fit(least, format=CHAT, compact=lambda _: "Words.").tokens_after == least
+    assert scratch.state.messages(CHAT) == staying
 
 
 def test_a_receipt_has_the_estimate_of_its_input(scratch):

@@ -51,7 +51,7 @@ def test_a_crash_two_repairs_and_a_late_result_leave_one_result_a_call(
 
 @pytest.mark.parametrize(("source", "target"), list(product(FORMATS, FORMATS)))
 def test_at_every_budget_a_call_and_its_result_are_sent_together(source, target):
-    history, limit, fits = SessionHistory.in_memory(), 10_000, 0
+    history, limit, sent = SessionHistory.in_memory(), 10_000, []
     while True:
         session = history.create_session(effective_context_tokens=200_000)
         session.add_messages(CONVERSATIONS[source], format=source)
@@ -60,10 +60,11 @@ def test_at_every_budget_a_call_and_its_result_are_sent_together(source, target)
         except CapacityExceededError:
             break
         assert_sendable(messages := session.state.messages(target), target)
-        assert results_of(messages) == ["a", "b"]
+        assert results_of(messages) == ([] if fit.compacted else ["a", "b"])
         assert session.fit(limit, format=target).tokens_before <= fit.tokens_after <= limit
-        limit, fits = fit.tokens_after - 1, fits + 1
-    assert fits > 2
+        limit = fit.tokens_after - 1
+        sent.append(results_of(messages))
+    assert (sent[0], sent[1], sent[-1]) == (["a", "b"], ["a", "b"], [])
 
 
 @each_format

@@ -19,6 +19,7 @@ from tests.messages.samples import (
     call,
     result,
     user,
+    without_thinking,
 )
 
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -39,7 +40,10 @@ def test_unknown_types_and_keys_come_back_identical(scratch, format):
         {"type": "future_call", "call_id": "a"} if format == "openai-responses" else user(""),
     ]
     scratch.add_messages(messages, format=format)
-    assert json.dumps(scratch.state.messages(format)) == json.dumps(messages)
+    assert json.dumps(scratch.state.stored_messages()) == json.dumps(messages)
+    # Anthropic refuses an empty message, and any key beside the role and the content.
+    sent = [user(messages[0]["content"])] if format == "anthropic" else messages
+    assert json.dumps(scratch.state.messages(format)) == json.dumps(sent)
 
 
 @each_format
@@ -209,7 +213,8 @@ def test_stored_messages_follow_every_change_to_an_early_box(history, session):
     session = history.open_session(session.id)
     session.summarize_box(first, "short")
     session.retire_box(second)
-    assert session.state.stored_messages() == [user("short"), user("c")]
+    assert session.state.stored_messages() == [user("a"), user("c")]
+    assert session.state.stored_messages(fitted=True) == [user("short"), user("c")]
     session.update_box(first, "new")
     session.rehydrate_box(first)
     assert session.state.stored_messages() == [user("new"), user("c")]
@@ -255,7 +260,9 @@ def test_an_edit_of_a_boxs_text_reaches_the_same_place_in_its_message(
         content = scratch.state.boxes[box_id].canonical.content
         text = edit(content.text)
         scratch.update_box(box_id, replace(content, text=text) if keep_metadata else text)
-    assert json.dumps(scratch.state.messages(format)) == edit(json.dumps(CONVERSATIONS[format]))
+    assert json.dumps(scratch.state.stored_messages()) == edit(json.dumps(CONVERSATIONS[format]))
+    sent = without_thinking(CONVERSATIONS[format])
+    assert json.dumps(scratch.state.messages(format)) == edit(json.dumps(sent))
 
 
 @each_format

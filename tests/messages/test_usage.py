@@ -48,15 +48,17 @@ def test_sent_at_anchors_a_receipt_whatever_came_since(scratch, then_fit):
     scratch.record_usage(USAGE)
     expected = receipt(scratch)
     other = SessionHistory.in_memory().create_session(effective_context_tokens=200_000)
-    other.add_messages([user("word" * 500), call(CHAT, "a"), result(CHAT, "a")], format=CHAT)
+    later = [call(CHAT, "a"), result(CHAT, "a", "word" * 900)]
+    other.add_messages([user("word" * 500), *later], format=CHAT)
     if then_fit:
-        assert other.fit(300).changed
+        assert other.fit(900).changed
     other.record_usage(USAGE, sent_at=sent_at)
     assert receipt(other) == expected
 
 
 def test_the_providers_count_decides_whether_messages_fit(scratch):
-    old, *_ = scratch.add_messages([user("word" * 900), assistant("A"), user("Q")], format=CHAT)
+    read = [call(CHAT, "a"), result(CHAT, "a", "word" * 900)]
+    _, old, *_ = scratch.add_messages([*read, assistant("A"), user("Q")], format=CHAT)
     assert not scratch.fit(4500, format=CHAT).changed
     scratch.record_usage(USAGE)
     assert scratch.fit(4500, format=CHAT).dehydrated == (old,)

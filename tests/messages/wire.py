@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 
 import pytest
 
@@ -83,6 +84,15 @@ def function_output(call_id, output="ok", **more):
 
 def reasoning(id, **more):
     return {"type": "reasoning", "id": id, "summary": [], **more}
+
+
+def size_of(sent, image_tokens=1600):
+    """Return the tokens in a text or in messages, at four bytes each, with images counted apart."""
+    if isinstance(sent, str):
+        return len(sent.encode()) / 4
+    text = json.dumps(sent, ensure_ascii=False, separators=(",", ":"))
+    text, images = re.subn("(?:QUJD)+", "", text)
+    return len(text.encode()) / 4 + images * image_tokens
 
 
 def accepted_requests():
