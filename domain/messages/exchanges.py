@@ -49,8 +49,7 @@ class Outline:
         self._join_turns(keeps_ties)
         self.fresh = [it for it in sorted(self.results - self.whole) if self._is_fresh(it, block)]
         """The results that the model has yet to see. They stay with their calls, but may be cut."""
-        for box_id in self._exchange_of.keys() & {*self.whole, *self.fresh}:
-            self._exchange_of[box_id].stays = True
+        self._mark_staying()
         self.exchanges = self._in_order()
         """The exchanges, oldest first."""
 
@@ -93,6 +92,13 @@ class Outline:
         for exchange in joined - {largest}:
             largest.box_ids += exchange.box_ids
             self._exchange_of.update(dict.fromkeys(exchange.box_ids, largest))
+
+    def _mark_staying(self) -> None:
+        for box_id in self._exchange_of.keys() & {*self.whole, *self.fresh}:
+            self._exchange_of[box_id].stays = True
+        # Without the call that it needs, a message that stays could not be sent.
+        for entry, needed in reversed(self._conversation.ties):
+            self._exchange_of[needed.box_id].stays |= self._exchange_of[entry.box_id].stays
 
     def _in_order(self) -> list[Exchange]:
         """Sort the exchanges by their newest box, and join each question to the reply after it."""

@@ -18,7 +18,11 @@ _DESCRIPTION = (
     "the box with that number, or `query` to find the boxes that have all of some words."
 )
 _PREFIX = "[recalled"
-_OWN_CALL = re.compile(rf"^\[call {NAME}\].*", re.MULTILINE)
+# The tool's own calls, and its answers up to the next result of their message.
+_OWN_TEXT = re.compile(
+    rf"^\[call {NAME}\][^\n]*|^{re.escape(_PREFIX)} .*?(?=^\[result of |\Z)",
+    re.MULTILINE | re.DOTALL,
+)
 _MOST_CHARACTERS = 6000
 _SNIPPET = 200
 
@@ -45,28 +49,25 @@ def recall(ledger: Ledger, arguments: object) -> str:
     """Answer a call of the tool. A mistake in the model's arguments is told, not raised."""
     given = parse_object(arguments) if isinstance(arguments, str) else arguments
     given = given if isinstance(given, Mapping) else {}
-    offset, box_id, query = (
-        _number(given.get("offset")) or 0,
-        _number(given.get("box")),
-        given.get("query"),
-    )
-    # An answer takes at most about a tenth of the context.
-    length = max(
-        min(_MOST_CHARACTERS, context_limit(ledger.metadata) * ESTIMATED_BYTES_PER_TOKEN // 10),
-        2 * _SNIPPET,
-    )
-    if box_id:
-        return _read(ledger, box_id, offset, length)
+    offset, query = _number(given.get("offset")) or 0, given.get("query")
+    if box_id := _number(given.get("box")):
+        return _read(ledger, box_id, offset, _answer_length(ledger))
     if isinstance(query, str) and query.strip():
-        return _search(ledger, query, offset, length)
+        return _search(ledger, query, offset, _answer_length(ledger))
     return 'Pass either "box", the number of a box, or "query", some words to search for.'
 
 
+def _answer_length(ledger: Ledger) -> int:
+    """Return the characters that an answer may have: at most about a tenth of the context."""
+    tenth = context_limit(ledger.metadata) * ESTIMATED_BYTES_PER_TOKEN // 10
+    return max(min(_MOST_CHARACTERS, tenth), 2 * _SNIPPET)
+
+
 def _number(given: object) -> int | None:
-    text = (
-        str(given) if isinstance(given, str) or (type(given) is int and abs(given) < 10**18) else ""
-    )
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+    """Read a count, which a model may write as text."""
+    if isinstance(given, str) and re.fullmatch("[0-9]{1,18}", given):
+        return int(given)
+    return given if type(given) is int and 0 <= given < 10**18 else None
 
 
 def _read(ledger: Ledger, box_id: BoxId, offset: int, length: int) -> str:
@@ -85,11 +86,9 @@ def _search(ledger: Ledger, query: str, offset: int, length: int) -> str:
     words, folded = query.casefold().split(), ledger.view(Folds).exchanges
     hits = []
     for box in reversed(ledger.boxes.values()):
-        text = box.content.text
-        if box.active and not text.startswith(_PREFIX):
-            lowered = _OWN_CALL.sub("", text).casefold()
-            if all(word in lowered for word in words):
-                hits.append(box)
+        text = _OWN_TEXT.sub("", box.content.text).casefold() if box.active else ""
+        if all(word in text for word in words):
+            hits.append(box)
     hits.sort(key=lambda box: box.compact is None and box.id not in folded)
     shown = hits[offset : offset + length // (_SNIPPET + 100)]
     lines = [f"{_PREFIX} {len(hits)} box(es) with those words]"]

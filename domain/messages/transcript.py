@@ -1,7 +1,7 @@
 """The boxes in the model input as messages, kept up to date without being rebuilt."""
 
 from bisect import bisect_left, bisect_right
-from itertools import chain
+from itertools import chain, takewhile
 from operator import itemgetter
 from typing import Self
 
@@ -20,7 +20,7 @@ from kcode_session_history.domain.chatend.views.folds import Folds
 from kcode_session_history.domain.messages import packing
 from kcode_session_history.domain.messages.conversation import Conversation, EventResult
 from kcode_session_history.domain.messages.entries import Entry, Words, is_reasoning
-from kcode_session_history.domain.messages.parts import Result, Text, json_text
+from kcode_session_history.domain.messages.parts import Call, Other, Result, Text, json_text
 from kcode_session_history.domain.messages.unpacking import (
     added_message,
     entry_of,
@@ -40,7 +40,7 @@ class Transcript(View):
         self.entries: dict[BoxId, Entry] = {}
         """The entries, in the order in which their boxes were made."""
         self.summary: Words | None = None
-        """The summary of the folded boxes. It has the ID of the last one, which gives its place."""
+        """The summary of the folded boxes. Its `box_id` is the ID that it stands after."""
         self._folded_at: EventId = 0
         self._callers: dict[str, BoxId] = {}
         self.outcomes: dict[tuple[BoxId, str], EventResult] = {}
@@ -69,9 +69,6 @@ class Transcript(View):
         entries = list(self.entries.values())
         if self.summary:
             place = bisect_right(entries, self.summary.box_id, key=lambda entry: entry.box_id)
-            # A message that stayed may be a result, which the summary must not part from its call.
-            while place < len(entries) and self._is_result_that_stayed(entries[place]):
-                place += 1
             entries.insert(place, self.summary)
         return entries
 
@@ -98,9 +95,6 @@ class Transcript(View):
             for box_id in named:
                 self._read(self.ledger.boxes[box_id], folds)
 
-    def _is_result_that_stayed(self, entry: Entry) -> bool:
-        return entry.role == "tool" and entry.box_id < self._folded_at
-
     def _note_changes(self, changes: list[tuple[EventId, BoxId]]) -> None:
         for change in sorted(changes):
             del self._changes[bisect_left(self._changes, change[1], key=itemgetter(1)) :]
@@ -108,11 +102,14 @@ class Transcript(View):
 
     def _read_again(self, box_ids: set[BoxId], folds: Folds) -> None:
         fold, self._conversation = folds.current, None
-        self.summary = Words(fold.last, "user", fold.text) if fold and fold.text else None
         self._folded_at = fold.event_id if fold else 0
         for box_id in box_ids:
             self._read(self.ledger.boxes[box_id], folds)
         self.entries = dict(sorted(self.entries.items(), key=itemgetter(0)))
+        self.summary = None
+        if fold and fold.text:
+            stayed = [entry for entry in self.entries.values() if entry.box_id < fold.event_id]
+            self.summary = Words(_summary_place(stayed, fold.last), "user", fold.text)
 
     def _alters_message(self, change: BoxChange) -> bool:
         """Tell whether a change shows. A new name does only in the heading of a plain box."""
@@ -145,6 +142,8 @@ class Transcript(View):
 
     def _changed_before(self, box_id: BoxId) -> bool:
         """Tell whether a box, or any before it, has changed since it was made."""
+        if self.summary and self.summary.box_id < box_id < self._folded_at:
+            return True
         later = bisect_right(self._changes, box_id, key=itemgetter(0))
         return later < len(self._changes) and self._changes[later][1] <= box_id
 
@@ -165,6 +164,21 @@ class Transcript(View):
             return None
         self.outcomes[caller, call_id] = EventResult(event.id, _result(call_id, kind.outcome))
         return caller
+
+
+def _summary_place(stayed: list[Entry], last_folded: BoxId) -> BoxId:
+    """Return the ID that a summary stands after: the last folded box's, unless that parts a call.
+
+    It comes after the results that stayed, and before a server's tool that is still at work.
+    """
+    later = [entry for entry in stayed if entry.box_id > last_folded]
+    parts = (part for entry in later if entry.format == "anthropic" for part in entry.parts)
+    needed = {part.needs for part in parts if isinstance(part, Call | Other) and part.needs}
+    for entry in stayed[: len(stayed) - len(later)] if needed else ():
+        if any(type(part) is Other and part.gives in needed for part in entry.parts):
+            return entry.box_id - 1
+    results = takewhile(lambda entry: entry.role == "tool", later)
+    return max((entry.box_id for entry in results), default=last_folded)
 
 
 def _result(call_id: str, outcome: object) -> Result:

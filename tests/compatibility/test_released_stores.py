@@ -55,6 +55,14 @@ def without_new_keys(found, expected):
     return found
 
 
+def as_it_is_sent_now(expected):
+    """Since 0.1.0, a long call ID that is converted for Chat becomes one that Mistral takes."""
+    for messages in filter(None, (session["messages"] for session in expected["sessions"])):
+        text = json.dumps(messages["openai-chat"])
+        messages["openai-chat"] = json.loads(text.replace("pyd_ai_tool_call_id__tide", "PXGDT4LOC"))
+    return expected
+
+
 def started(history, name):
     replay = history.start(idempotency_id=name, **SIZE)
     assert not replay.created
@@ -70,6 +78,8 @@ def test_this_version_has_left_a_store_with_every_phase_and_kind_of_event():
 
 def test_it_reads_as_it_did_when_it_was_written(release, location):
     expected = json.loads((release / "expected.json").read_text())
+    if release.name == "0.1.0":
+        expected = as_it_is_sent_now(expected)
     with SessionHistory.open(location, read_only=True) as history:
         assert without_new_keys(contents_of(history), expected) == expected
     assert not verify(location).findings

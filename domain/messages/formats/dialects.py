@@ -97,7 +97,7 @@ def new_call_id(seed: str) -> str:
 
 
 def detect_format(item: Item) -> tuple[str, str] | None:
-    """Find a key or a type that only one format has. Give that format, and what was found."""
+    """Return the one format that has some key or type of a message, and what was found."""
     if "role" not in item and "type" in item:
         return "openai-responses", f"the type {item['type']!r:.40}"
     content = item.get("content")

@@ -104,7 +104,7 @@ class ConversationSessions:
         return (self._attempt(key, act, lambda _: None, refresh=True) for key in keys)
 
     def session_id(self, name: str) -> str | None:
-        """Give the ID of a conversation's session, if it has one."""
+        """Return the ID of a conversation's session, if it has one."""
         return self.use(name, lambda session: session.id)
 
     def _key(self, name: str) -> str:

@@ -54,7 +54,7 @@ class HistorySession(SessionABC):
         self._summarize, self._compact = summarize, compact
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
-        """Give the items in order: all of them, or the last `limit`."""
+        """Return the items in order: all of them, or the last `limit`."""
         limit = resolve_session_limit(limit, self.session_settings)
         last = None if limit is None or limit < 0 else limit
         summarize, compact = asking_once(self._summarize), asking_once(self._compact)
@@ -89,7 +89,7 @@ class HistorySession(SessionABC):
         )
 
     async def history_id(self) -> str | None:
-        """Give the conversation's ID in the history, or `None` before its first write."""
+        """Return the conversation's ID in the history, or `None` before its first write."""
         return await in_thread(self._conversations.session_id, self.session_id)
 
     def close(self) -> None:

@@ -71,14 +71,14 @@ def taken_apart(entries: Sequence[ConversationEntry]) -> list[SplitEntry]:
 
 
 def put_together(entries: Sequence[SplitEntry]) -> list[ConversationEntry]:
-    """Give new objects, which the caller may change."""
+    """Return new objects, which the caller may change."""
     joined = [_skeletons.join(entry.skeleton, entry.items) for entry in entries]
     pairs = zip(entries, _parse(ModelMessagesTypeAdapter, joined), strict=True)
     return [ConversationEntry(id=it.id, parent_id=it.parent_id, message=new) for it, new in pairs]
 
 
 def read_record(session: Session) -> ConversationRecord | None:
-    """Get a session's record, unless it has none or was deleted."""
+    """Return a session's record, unless it has none or was deleted."""
     fields = dict(session.state.last_event_of(_RecordSaved) or {})
     return _parse(_RECORD, fields) if fields else None
 
@@ -156,7 +156,7 @@ class EntryIndex:
                 batch.record(saved)
 
     def show(self, batch: Batch, head_id: str | None, items: Sequence[Json]) -> list[BoxId]:
-        """Give an active box for each item of a request. Those not yet saved go at the end."""
+        """Return an active box for each item of a request. Those not yet saved go at the end."""
         wanted = [item for entry in self.history(head_id) for item in entry.items]
         unused: dict[bytes, deque[int]] = defaultdict(deque)
         for place, item in enumerate(wanted):

@@ -51,11 +51,11 @@ class HistoryStore(ConversationStore):
         """Maps conversation IDs to sessions. `FitHistory` shares it."""
 
     async def history_id(self, conversation_id: str) -> str | None:
-        """Give a conversation's ID in the history, or `None` before its first write."""
+        """Return a conversation's ID in the history, or `None` before its first write."""
         return await in_thread(self.conversations.session_id, conversation_id)
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
-        """Get a conversation's record, or `None`."""
+        """Return a conversation's record, or `None`."""
         _last_read.set(conversation_id)
         return await in_thread(self.conversations.use, conversation_id, _entry_index.read_record)
 
@@ -72,7 +72,7 @@ class HistoryStore(ConversationStore):
         return await in_thread(read)
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
-        """Get an entry, or raise `LookupError`."""
+        """Return an entry, or raise `LookupError`."""
         return (await self.read_history(entry_id, limit=1))[0]
 
     async def read_history(

@@ -20,13 +20,13 @@ _TO_STANDARD, _TO_URL_SAFE = str.maketrans("-_", "+/"), str.maketrans("+/", "-_"
 
 
 def as_json(messages: list[ModelMessage]) -> list[Json]:
-    """Give messages as Pydantic AI itself would store them."""
+    """Return messages as Pydantic AI itself would store them."""
     dumped: list[Json] = json.loads(ModelMessagesTypeAdapter.dump_json(messages))
     return dumped
 
 
 def split(message: Json) -> tuple[Json, list[Json]]:
-    """Give a message's skeleton and its items."""
+    """Return a message's skeleton and its items."""
     pairs = [split_part(part) for part in message["parts"]]
     skeleton = message | {"parts": [rest for rest, _ in pairs]}
     return skeleton, [item for _, item in pairs if item]
@@ -40,7 +40,7 @@ def join(skeleton: Json, items: list[Json]) -> Json:
 
 
 def split_part(part: Json) -> tuple[Json, Json | None]:
-    """Give what is left of a part, and its item. Signed and framework-owned parts have none."""
+    """Return what is left of a part, and its item. Signed and framework-owned parts have none."""
     kind = part["part_kind"]
     item: Json
     if part.get("tool_kind"):

@@ -54,13 +54,13 @@ class Contract:
 
     @pytest.fixture
     def connect(self) -> Iterator[Connect]:
-        """Give a way to connect to an empty store."""
+        """Return a way to connect to an empty store."""
         with self.new_store() as connect:
             yield connect
 
     @pytest.fixture
     def stores(self, connect: Connect) -> Iterator[ContractSetup]:
-        """Give the connections of one test."""
+        """Return the connections of one test."""
         connections = ContractSetup(connect)
         yield connections
         connections.close()
