@@ -82,20 +82,20 @@ async def test_one_run_of_pydantic_ai_goes_on_and_on(memory, thinking):
     def model(messages, info):
         sent.append(messages)
         thought = [m.ThinkingPart("word" * thinking)] * bool(thinking)
-        said = m.ToolCallPart("page", {}) if len(sent) < 45 else m.TextPart("Done.")
+        said = m.ToolCallPart("page", {}) if len(sent) < 38 else m.TextPart("Done.")
         return m.ModelResponse(parts=[*thought, said])
 
     def page() -> str:
         return "tide " * 60
 
-    capability = FitHistory(store, 1500, compact=compact)
+    capability = FitHistory(store, 1200, compact=compact)
     agent = Agent(FunctionModel(model), tools=[page], capabilities=[capability])
     run = await agent.run("The task.", conversation_id="chat")
     for messages in sent:
         calls, results = parts(messages, m.ToolCallPart), parts(messages, m.ToolReturnPart)
         assert [it.tool_call_id for it in calls] == [it.tool_call_id for it in results]
         assert len(parts(messages, m.ThinkingPart)) == len(calls) * bool(thinking)
-        assert sum(size_of(getattr(it, "content", "")) for it in parts(messages, object)) <= 1500
+        assert sum(size_of(getattr(it, "content", "")) for it in parts(messages, object)) <= 1200
         assert messages[0].parts[0].content == "The task."
     assert 0 < compact.count < 20 and results[-1].content == page()
     assert parts(sent[-1], m.UserPromptPart)[1].content.endswith(f"Summary {compact.count}.")

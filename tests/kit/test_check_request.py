@@ -65,6 +65,7 @@ ACCEPTED = {
         [*answered(tool_result("a", status="running")), reply("Hm."), user(tool_result("a"))],
         [GO, reply(server_use("s")), reply(server_result("s")), GO],
         [GO, reply(server_use("s"), tool_use("a", caller=BY_SERVER)), user(tool_result("a"))],
+        [GO, reply(server_use("s")), GO, reply(server_result("s"))],
         [reply(SIGNED), GO],
         prompted([text("Be brief.")]),
     ],

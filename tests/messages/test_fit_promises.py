@@ -333,13 +333,13 @@ def test_a_pinned_result_stays_even_if_its_call_must_lose_its_arguments(task, fo
     assert task.state.messages(format)[2] == pair[1]
 
 
-def test_a_pinned_box_that_changes_every_turn_does_not_use_up_the_room(task):
+def test_a_system_box_that_changes_every_turn_does_not_use_up_the_room(task):
     status = task.create_box("Status", BoxOwner.SYSTEM, "Turn 0.")
     for turn in range(1, 500):
         task.update_box(status, f"Turn {turn}.")
         task.add_messages([reply(words(40)), user("On.")], format=CHAT)
         task.fit(1500)
-    assert task.state.render().count(words(40)) >= 6
+        assert task.state.render().count(words(40)) >= min(turn, 6)
 
 
 @pytest.mark.parametrize("format", [ANTHROPIC, RESPONSES])

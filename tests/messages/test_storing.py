@@ -1,13 +1,19 @@
 import copy
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kcode_session_history import ConflictError, InvalidInputError, SessionHistory
+from kcode_session_history import (
+    CapacityExceededError,
+    ConflictError,
+    InvalidInputError,
+    SessionHistory,
+)
 from kcode_session_history.chatend import BoxContent, BoxOwner
 from tests.messages.samples import (
     CONVERSATIONS,
@@ -195,9 +201,15 @@ def mangled(draw):
 def test_a_lenient_add_keeps_any_json_and_nothing_breaks_on_it(items, format):
     session = SessionHistory.in_memory().create_session(effective_context_tokens=10**6)
     box_ids = session.add_messages(items, format=format, strict=False)
+
+    def fit(limit, target):
+        with suppress(CapacityExceededError):
+            assert session.fit(limit, format=target, compact=str).tokens_after <= limit
+
     for change in (
         lambda: session.dehydrate_boxes(box_ids),
         lambda: [session.rehydrate_box(box_id) for box_id in box_ids],
+        lambda: [fit(limit, target) for limit in (2000, 300, 60) for target in (None, *FORMATS)],
     ):
         change()
         for target in FORMATS:
