@@ -55,7 +55,10 @@ def new_each_time(make, number=200):
 
 def pairs(history, size, other_ids):
     """Give each route's name, a request to it, and the library's way to do the same."""
-    ask, keys = partial(sender, create_app(history)), map("library-{}".format, count())
+    ask, keys = (
+        partial(sender, create_app(history, allow_anonymous=True)),
+        map("library-{}".format, count()),
+    )
     with conversation(history, texts(size)) as session:
         id, busy = session.id, other_ids[0]
         pending_id = session.stage_object(b"x" * 10_000, media_type="text/plain")

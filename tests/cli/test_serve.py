@@ -17,7 +17,7 @@ START = {"idempotency_id": "a", "started_at": "2027-01-02T03:04:05Z", "session_t
 
 @pytest.fixture
 def start(data):
-    """Runs `serve` in a process of its own, and gives that and its URL."""
+    """Runs `serve` in a process of its own, and returns that and the address that it printed."""
     processes = []
 
     def start(*arguments, **variables):
@@ -30,7 +30,7 @@ def start(data):
             text=True,
         )
         processes.append(process)
-        return process, re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
+        return process, re.search(r"http://127\.0\.0\.1:\S+", process.stdout.readline())[0]
 
     yield start
     for process in processes:
@@ -39,8 +39,15 @@ def start(data):
 
 
 def test_serve_makes_a_store_guards_it_and_stops_cleanly(start):
-    process, url = start("--context-tokens", "5000")
+    process, address = start("--context-tokens", "5000")
+    url, code = address.split("/#sign-in=")
+    token = process.stdout.readline().split()[-1]
+    assert token not in address
     with httpx.Client(base_url=url) as client:
+        assert client.get(f"{ROUTES}/summaries").status_code == 401
+        signed_in = client.post("/inspector/sign-in", headers={"Authorization": f"Bearer {code}"})
+        assert signed_in.json() == {"token": token}
+        client.headers["Authorization"] = f"Bearer {token}"
         for foreign in ({"Host": "other.example"}, {"Origin": "https://other.example"}):
             assert client.post(f"{ROUTES}/start", json=START, headers=foreign).status_code == 403
         started = client.post(f"{ROUTES}/start", json=START)
@@ -61,12 +68,21 @@ def test_serve_can_be_read_only_and_under_a_token(start, history, data):
         assert client.post(f"{ROUTES}/{session.id}/stop").status_code == 409
     process.send_signal(signal.SIGINT)
     assert (process.wait(30), process.stderr.read()) == (0, "")
+    assert ("#" in url, process.stdout.read()) == (False, "")
     assert snapshot(data) == before
+
+
+def test_serve_can_be_anonymous_but_not_behind_a_proxy(start):
+    _, url = start("--allow-anonymous")
+    health = f"{url}{ROUTES}/health"
+    assert httpx.get(health).status_code == 200
+    assert httpx.get(health, headers={"X-Forwarded-For": "127.0.0.1"}).status_code == 403
 
 
 def test_any_address_but_loopback_needs_a_token(data, refused, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)  # so that this test can open nothing
-    assert "needs a bearer token" in refused("serve", "--data", data, "--host", "0.0.0.0")
+    anonymous = ("serve", "--data", data, "--allow-anonymous")
+    assert "needs a bearer token" in refused(*anonymous, "--host", "0.0.0.0")
     with pytest.raises(InvalidInputError, match="needs a bearer token"):
         Listener("::", 0)
     assert not data.exists()
@@ -79,6 +95,7 @@ def test_a_server_that_cannot_start_makes_no_store(data, refused):
     serve = ("serve", "--data", data, "--port", 0)
     assert "no session history" in refused(*serve, "--read-only")
     assert "token" in refused(*serve, "--token", "")
+    assert "cannot be combined" in refused(*serve, "--token", "sesame", "--allow-anonymous")
     assert "must look like" in refused(*serve, "--allow-origin", "app.example")
     assert not data.exists()
 

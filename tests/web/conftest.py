@@ -10,7 +10,7 @@ from kcode_session_history.http import Listener, create_app
 @pytest.fixture
 def client(history):
     """A client of the application, on every store."""
-    with TestClient(create_app(history)) as client:
+    with TestClient(create_app(history, allow_anonymous=True)) as client:
         yield client
 
 

@@ -14,6 +14,7 @@ BEARER = {"Authorization": "Bearer sesame"}
 
 
 def connect(history, peer="127.0.0.1", own="127.0.0.1", **options):
+    options["allow_anonymous"] = "token" not in options
     return TestClient(create_app(history, **options), f"http://{own}:8000", client=(peer, 50000))
 
 
@@ -58,6 +59,33 @@ def test_without_a_token_only_loopback_is_answered_wherever_the_server_listens(m
     assert connect(memory, peer="::ffff:127.0.0.1").get(HEALTH).status_code == 200
 
 
+def test_without_a_token_a_forwarded_request_is_refused(memory):
+    anonymous, guarded = connect(memory), connect(memory, token="sesame")
+    for name in ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP"):
+        forwarded = {name: "127.0.0.1"}
+        assert error_of(anonymous.get(HEALTH, headers=forwarded)) == FORBIDDEN, name
+        assert guarded.get(HEALTH, headers=forwarded | BEARER).status_code == 200, name
+
+
+def test_a_sign_in_code_is_good_only_for_the_token_and_only_once(memory):
+    client = connect(memory, token="sesame", sign_in_code="once")
+    path, code = "/inspector/sign-in", {"Authorization": "Bearer once"}
+    assert client.get(HEALTH, headers=code).status_code == 401
+    assert client.post(path, headers={"Authorization": "Bearer twice"}).status_code == 401
+    for foreign in ({"Host": "other.example"}, {"Origin": "http://127.0.0.1:8001"}):
+        assert error_of(client.post(path, headers=code | foreign)) == FORBIDDEN
+    signed_in = client.post(path, headers=code)
+    assert signed_in.json() == {"token": "sesame"}
+    assert signed_in.headers["cache-control"] == "no-store"
+    for headers in (code, {"Authorization": "Bearer "}, {}):
+        assert client.post(path, headers=headers).status_code == 401
+
+
+def test_an_application_is_not_anonymous_unless_it_is_told_to_be(memory):
+    with pytest.raises(InvalidInputError, match="a token, or allow_anonymous=True"):
+        create_app(memory)
+
+
 def test_a_token_guards_everything_but_the_empty_page(memory):
     client = connect(memory, peer="192.0.2.7", own="192.0.2.1", token="sesame")
     for path in (HEALTH, "/openapi.json", "/inspector/find?prefix=a"):
@@ -83,6 +111,11 @@ def test_the_guard_goes_with_the_application_when_it_is_mounted(memory):
 @pytest.mark.parametrize(
     "options",
     [
+        {"allow_anonymous": True},
+        {"token": None, "allow_anonymous": "no"},
+        {"token": None, "allow_anonymous": True, "sign_in_code": "once"},
+        {"sign_in_code": ""},
+        {"sign_in_code": "sesame"},
         {"token": ""},
         {"token": "two words"},
         {"allowed_hosts": "one.example"},
@@ -93,4 +126,4 @@ def test_the_guard_goes_with_the_application_when_it_is_mounted(memory):
 )
 def test_a_setting_that_could_not_work_is_refused(memory, options):
     with pytest.raises(InvalidInputError):
-        create_app(memory, **options)
+        create_app(memory, **{"token": "sesame"} | options)

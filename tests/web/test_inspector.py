@@ -35,10 +35,10 @@ def inspect(serve, browser):
     page.on("pageerror", faults.append)
     page.on("console", lambda it: "Failed to load" in it.text or faults.append(it.text))
 
-    def open_page(history, session_id=None, **options):
-        url = serve(create_app(history, **options))
+    def open_page(history, session_id=None, fragment="", **options):
+        url = serve(create_app(history, **options or {"allow_anonymous": True}))
         page.on("request", lambda it: it.url.startswith(url) or faults.append(it.url))
-        page.goto(f"{url}/#session={session_id}" if session_id else url)
+        page.goto(f"{url}/#session={session_id}" if session_id else url + fragment)
         return page
 
     yield open_page
@@ -128,6 +128,24 @@ def test_the_page_asks_for_the_token_until_it_is_right(memory, inspect):
     assert "sesame" not in page.url
 
 
+def test_a_sign_in_address_works_once_and_leaves_no_secret_behind(memory, inspect):
+    session = chat(memory, "When?")
+    page = inspect(memory, fragment="/#sign-in=once", token="sesame", sign_in_code="once")
+    expect(page.locator("#sessions a")).to_have_count(1)
+    url = page.url
+    assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", url)
+    assert page.context.cookies() == []
+    assert page.evaluate("localStorage.length") == 0
+    page.go_back()
+    assert page.url == "about:blank"
+
+    page.goto(url)
+    page.evaluate("sessionStorage.clear()")
+    page.goto(f"{url}#sign-in=once&session={session.id}")
+    expect(page.locator("dialog[open]")).to_contain_text("no longer signs in")
+    assert page.url == f"{url}#session={session.id}"
+
+
 def test_only_what_is_in_view_is_built_for_a_large_store(memory, inspect):
     for number in range(120):
         wanted = memory.start(idempotency_id=str(number), effective_context_tokens=9).value
@@ -164,7 +182,11 @@ def test_a_session_that_cannot_be_replayed_or_read_says_so(tmp_path, inspect):
 
 
 def test_the_pages_policy_allows_only_its_own_script_and_style(memory):
-    policy = TestClient(create_app(memory)).get("/").headers["content-security-policy"]
+    policy = (
+        TestClient(create_app(memory, allow_anonymous=True))
+        .get("/")
+        .headers["content-security-policy"]
+    )
     rules = dict(rule.split(" ", 1) for rule in policy.split("; "))
     assert rules["default-src"] == rules["frame-ancestors"] == rules["trusted-types"] == "'none'"
     assert all(re.fullmatch(r"'sha256-\S+'", rules[it]) for it in ("script-src", "style-src"))
@@ -175,7 +197,11 @@ def test_the_plot_of_a_long_log_is_true_and_keeps_a_peak(memory):
     peak = session.create_box("Huge", BoxOwner.CONTROLLER, "x" * 1_000_000)
     session.dehydrate_boxes([peak])
     session.record(Note(label="end"))
-    log = TestClient(create_app(memory)).get("/inspector/log", params={"id": session.id}).json()
+    log = (
+        TestClient(create_app(memory, allow_anonymous=True))
+        .get("/inspector/log", params={"id": session.id})
+        .json()
+    )
     sizes = {event_id: tokens for event_id, tokens, _ in log["sizes"]}
     assert len(sizes) < 500
     assert max(sizes, key=sizes.get) == peak

@@ -65,7 +65,7 @@ def test_an_upload_comes_back_exactly_even_after_completion(history, session, cl
 
 
 def test_an_empty_upload_without_a_name_or_a_type_gets_the_defaults(files, objects):
-    client = TestClient(create_app(files))
+    client = TestClient(create_app(files, allow_anonymous=True))
     staged = client.post(objects, content=part(b"", b'name="file"') + END, headers=FORM)
     assert staged.json() == {"pendingId": "pending:1", "bytes": 0}
     headers = client.get(f"{objects}/pending:1").headers
@@ -90,7 +90,9 @@ def test_a_refused_upload_leaves_nothing_staged(files, objects, serve, tmp_path)
         "too large a body": (413, part(bytes(5 * MIB)) + END),
     }
     before = snapshot(tmp_path)
-    with httpx.Client(base_url=serve(create_app(files, max_upload_bytes=3 * MIB))) as client:
+    with httpx.Client(
+        base_url=serve(create_app(files, allow_anonymous=True, max_upload_bytes=3 * MIB))
+    ) as client:
         for case, (status, body) in refused.items():
             assert error_of(client.post(objects, content=body, headers=FORM))[0] == status, case
             assert snapshot(tmp_path) == before, case
@@ -106,7 +108,7 @@ def test_an_upload_that_stops_leaves_nothing_staged(
 ):
     if client_ == "stalls":
         monkeypatch.setattr(_bodies, "IDLE_SECONDS", 1)
-    url, before = serve(create_app(files)), set(tmp_path.rglob("*"))
+    url, before = serve(create_app(files, allow_anonymous=True)), set(tmp_path.rglob("*"))
     connection = http.client.HTTPConnection(url.removeprefix("http://"))
     connection.request("POST", objects, head() + bytes(2 * MIB), FORM | {"Content-Length": 9 * MIB})
     # It reaches the store while the client is still sending.
@@ -129,7 +131,9 @@ def test_a_large_object_streams_both_ways_with_no_spool(files, objects, serve, m
             yield block
         yield b"\r\n" + END
 
-    with httpx.Client(base_url=serve(create_app(files)), timeout=60) as client:
+    with httpx.Client(
+        base_url=serve(create_app(files, allow_anonymous=True)), timeout=60
+    ) as client:
         client.get(f"{ROUTES}/health")
         monkeypatch.setattr(tempfile, "tempdir", "/no/such/directory")
         tracemalloc.start()
@@ -153,7 +157,7 @@ def test_a_name_or_a_type_cannot_break_out_of_its_header(memory, serve):
         "../../x\\y\0\u202e.exe": ".._.._x_y__.exe",
         "🌊" * 10_000 + ".png": "🌊" * 251 + ".png",
     }
-    with httpx.Client(base_url=serve(create_app(memory))) as client:
+    with httpx.Client(base_url=serve(create_app(memory, allow_anonymous=True))) as client:
 
         def headers_of(**about):
             pending_id = session.stage_object(b"x", **about)
@@ -171,7 +175,7 @@ def test_a_name_or_a_type_cannot_break_out_of_its_header(memory, serve):
 
 
 def test_no_byte_of_a_damaged_object_is_served(files, objects, tmp_path):
-    client = TestClient(create_app(files))
+    client = TestClient(create_app(files, allow_anonymous=True))
     client.post(objects, files={"file": bytes(2 * MIB)})
     damage(next(tmp_path.rglob("*.pending-object")))
     assert error_of(client.get(f"{objects}/pending:1")) == (500, "internal_error")

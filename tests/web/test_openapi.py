@@ -11,7 +11,7 @@ from kcode_session_history.http import create_app
 from tests.web.scenes import chat, fail
 
 HISTORY = SessionHistory.in_memory()
-SCHEMA = schemathesis.openapi.from_asgi("/openapi.json", create_app(HISTORY))
+SCHEMA = schemathesis.openapi.from_asgi("/openapi.json", create_app(HISTORY, allow_anonymous=True))
 
 
 @pytest.fixture

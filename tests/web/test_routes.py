@@ -138,7 +138,10 @@ def test_a_second_click_on_stop_does_not_stop_the_next_turn(history, session, cl
 
 @pytest.mark.parametrize("sent", ["record", "summary", "nothing"])
 def test_a_retry_keeps_the_checkpoint_whatever_was_read(memory, sent):
-    client, session = TestClient(create_app(memory, max_body_bytes=100)), chat(memory, "When?")
+    client, session = (
+        TestClient(create_app(memory, allow_anonymous=True, max_body_bytes=100)),
+        chat(memory, "When?"),
+    )
     failed = fail(memory, session.id, state={"historyIngress": {"roundsUsed": 2}})
     states = {
         "record": client.get(f"{ROUTES}/{session.id}").json()["state"],
@@ -151,7 +154,7 @@ def test_a_retry_keeps_the_checkpoint_whatever_was_read(memory, sent):
 
 
 def test_a_retry_takes_a_changed_checkpoint_but_not_an_old_version(memory):
-    client, session = TestClient(create_app(memory)), chat(memory, "When?")
+    client, session = TestClient(create_app(memory, allow_anonymous=True)), chat(memory, "When?")
     version, path = fail(memory, session.id).version, f"{ROUTES}/{session.id}/retry-ingress"
     stale = client.post(path, json={"expected_version": version - 1, "state": {}})
     assert error_of(stale) == (409, "state_conflict")
@@ -160,7 +163,7 @@ def test_a_retry_takes_a_changed_checkpoint_but_not_an_old_version(memory):
 
 
 def test_bad_requests_get_our_errors_and_change_nothing(memory):
-    client, session = TestClient(create_app(memory)), chat(memory, "When?")
+    client, session = TestClient(create_app(memory, allow_anonymous=True)), chat(memory, "When?")
     command = '{"idempotency_id": "a", "kind": "k", "payload": %s}'
     bodies = [b"", b"{", b"[]", b"null", b"\xff", b'{"idempotency_id": 1, "kind": "k"}']
     payloads = ["NaN", "1e999", '"\\ud83d"', "[" * 126 + "]" * 126, "[" * 100_000, "9" * 5000]
@@ -185,13 +188,15 @@ def test_bad_requests_get_our_errors_and_change_nothing(memory):
 
 def test_a_body_that_an_editor_saved_with_a_bom_is_read(memory):
     body = json.dumps(START, indent=2).replace("\n", "\r\n").encode("utf-8-sig")
-    response = TestClient(create_app(memory)).post(f"{ROUTES}/start", content=body, headers=JSON)
+    response = TestClient(create_app(memory, allow_anonymous=True)).post(
+        f"{ROUTES}/start", content=body, headers=JSON
+    )
     assert response.status_code == 201
 
 
 def test_a_body_past_the_limit_is_refused_whether_or_not_it_says_its_length(memory):
     body = json.dumps(START).encode()
-    client = TestClient(create_app(memory, max_body_bytes=len(body)))
+    client = TestClient(create_app(memory, allow_anonymous=True, max_body_bytes=len(body)))
     for content in (body + b" ", iter([body, b" "])):
         response = client.post(f"{ROUTES}/start", content=content, headers=JSON)
         assert error_of(response) == (413, "request_too_large")
@@ -203,7 +208,7 @@ def test_damage_is_an_internal_error_that_shows_no_path(files, tmp_path, caplog)
     damage(next(tmp_path.rglob(f"{ids[0]}.session-log")))
     damage(next(tmp_path.rglob(f"{ids[1]}.session-control")))
     with SessionHistory.open(tmp_path / "data", read_only=True) as history:
-        client = TestClient(create_app(history))
+        client = TestClient(create_app(history, allow_anonymous=True))
         broken = [client.get(f"{ROUTES}/{session_id}") for session_id in ids[:2]]
         listing = client.get(f"{ROUTES}/summaries")
         assert client.get(f"{ROUTES}/{ids[2]}").status_code == 200

@@ -15,7 +15,7 @@ EXPECTED = json.loads((DATA / "mixed-1/expected.json").read_text())
 @pytest.fixture(scope="module")
 def client():
     with SessionHistory.open(DATA / "mixed-1/data", read_only=True) as history:
-        yield TestClient(create_app(history))
+        yield TestClient(create_app(history, allow_anonymous=True))
 
 
 def without(key, record):

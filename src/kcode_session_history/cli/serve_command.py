@@ -1,5 +1,6 @@
 """The `serve` command."""
 
+import secrets
 import signal
 from contextlib import suppress
 from functools import partial
@@ -26,7 +27,12 @@ from kcode_session_history.domain.errors import NotFoundError
     "--token",
     envvar="SESSION_HISTORY_TOKEN",
     show_envvar=True,
-    help="The bearer token that clients must send. Any address but loopback needs one.",
+    help="The bearer token that clients must send. By default one is made and printed.",
+)
+@click.option(
+    "--allow-anonymous",
+    is_flag=True,
+    help="Ask for no token. Every user of this machine can then read and write the store.",
 )
 @click.option("--allow-host", multiple=True, metavar="NAME", help="A name that clients may use.")
 @click.option(
@@ -39,6 +45,7 @@ def serve(
     host: str,
     port: int,
     token: str | None,
+    allow_anonymous: bool,
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
     context_tokens: int,
@@ -51,10 +58,16 @@ def serve(
     from kcode_session_history import SessionHistory
     from kcode_session_history.http import Listener, create_app
 
-    with Listener(host, port, loopback_only=token is None) as listener:
+    # A token that was given outlives this process, so nothing that leads to it is printed.
+    sign_in_code = None
+    if token is None and not allow_anonymous:
+        token, sign_in_code = secrets.token_hex(32), secrets.token_hex(16)
+    with Listener(host, port, loopback_only=allow_anonymous) as listener:
         make_app = partial(
             create_app,
             token=token,
+            allow_anonymous=allow_anonymous,
+            sign_in_code=sign_in_code,
             allowed_hosts=[listener.host, *allow_host],
             allowed_origins=allow_origin,
             effective_context_tokens=context_tokens,
@@ -72,5 +85,8 @@ def serve(
             app = make_app(history)
             # uvicorn raises the signal again once it has stopped, and the store must still close.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            click.echo(one_line(f"Serving on {listener.url} (Ctrl+C stops it)"))
+            address = f"{listener.url}/#sign-in={sign_in_code}" if sign_in_code else listener.url
+            click.echo(one_line(f"Serving on {address} (Ctrl+C stops it)"))
+            if sign_in_code:
+                click.echo(f"That address signs in one tab, once. Others need this token: {token}")
             listener.run(app)

@@ -18,17 +18,29 @@ def create_app(
     history: SessionHistory,
     *,
     token: str | None = None,
+    allow_anonymous: bool = False,
+    sign_in_code: str | None = None,
     allowed_hosts: Iterable[str] = (),
     allowed_origins: Iterable[str] = (),
     **settings: int,
 ) -> FastAPI:
     """Create an application with the routes and the inspector. `settings` go to `create_router`.
 
-    Without a bearer `token` it answers only on loopback, wherever its server listens. The `Host`
-    header must be `localhost`, the server's address or an allowed host. A browser may write only
-    from the application's own origin or an allowed one. The caller must still close the history.
+    It needs a bearer `token`, or else `allow_anonymous`, which admits everyone on loopback who did
+    not come through a proxy. The first browser to open `/#sign-in=CODE` with the `sign_in_code` is
+    given the token.
+
+    The `Host` header must be `localhost`, the server's address or an allowed host. A browser may
+    write only from the application's own origin or an allowed one. The caller must still close the
+    history.
     """
-    policy = Policy(token, allowed_hosts, allowed_origins)
+    policy = Policy(
+        token=token,
+        allow_anonymous=allow_anonymous,
+        sign_in_code=sign_in_code,
+        hosts=allowed_hosts,
+        origins=allowed_origins,
+    )
     # Disable FastAPI's docs: its pages load external scripts, and its schema may be cached.
     app = FastAPI(
         title="Session history",

@@ -55,13 +55,24 @@ async function call(path, query = {}, body = undefined) {
   return answer;
 }
 
+let signInFailed = false;
+
+/** Trades a single-use code for the token. A cookie would also be sent to the host's other ports. */
+async function signIn(code) {
+  const headers = { Authorization: `Bearer ${code}` };
+  const response = await fetch("inspector/sign-in", { method: "POST", headers });
+  if (response.ok) sessionStorage.setItem("token", (await response.json()).token);
+  signInFailed = !response.ok;
+}
+
 let asking = null;
 
 function askForToken(wasWrong) {
   asking ??= new Promise((resolve) => {
-    byId("login-hint").textContent = wasWrong
-      ? "That token was refused."
-      : "It is kept in this tab only.";
+    let hint = wasWrong ? "That token was refused." : "It is kept in this tab only.";
+    if (signInFailed) hint = "That address no longer signs in. Enter the token that came with it.";
+    signInFailed = false;
+    byId("login-hint").textContent = hint;
     byId("login").onclose = () => {
       const input = byId("token");
       if (input.checkValidity()) sessionStorage.setItem("token", input.value);
