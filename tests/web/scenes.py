@@ -1,5 +1,6 @@
 """Stores with something in them to look at."""
 
+import time
 from pathlib import Path
 
 from kcode_session_history.chatend import BoxCreated, BoxOwner, Event, ProviderReceipt
@@ -50,6 +51,13 @@ def error_of(response):
     assert response.json().keys() == {"error"}
     assert response.json()["error"].keys() == {"code", "message"}
     return response.status_code, response.json()["error"]["code"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def snapshot(root):

@@ -1,7 +1,6 @@
 import http.client
 import random
 import tempfile
-import time
 import tracemalloc
 from hashlib import sha256
 from urllib.parse import unquote
@@ -11,7 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from kcode_session_history.http import _bodies, create_app
-from tests.web.scenes import ROUTES, damage, error_of, snapshot
+from tests.web.scenes import ROUTES, damage, error_of, snapshot, wait_until
 
 MIB = 1024 * 1024
 FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
@@ -24,13 +23,6 @@ def head(disposition=b'name="file"; filename="a.txt"'):
 
 def part(data=b"data", *disposition):
     return head(*disposition) + data + b"\r\n"
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture

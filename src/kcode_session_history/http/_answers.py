@@ -86,12 +86,13 @@ class _Route(APIRoute):
                 # The host's dependencies run before `_admit`, so leave their errors to the host.
                 if _ADMITTED not in request.scope or isinstance(error, HTTPException):
                     raise
-                return _error_response(error)
+                return error_response(error)
 
         return handle_with_errors
 
 
-def _error_response(error: Exception) -> Response:
+def error_response(error: Exception) -> Response:
+    """Build the response that reports an exception."""
     match error:
         case RequestRefusedError():
             return refusal(error.status, str(error))

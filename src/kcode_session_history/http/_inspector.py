@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import takewhile
 from operator import eq
 from typing import Annotated, Any
 
 from eventsourcing.application import LRUCache
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from kcode_session_history._reports import edges, gist, owner_name
 from kcode_session_history.application.services.queries import SessionView
@@ -28,10 +29,12 @@ from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.machines import LifecycleMachine
 from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._page import page
+from kcode_session_history.http._turns import Turns
 from kcode_session_history.wiring import SessionHistory
 
 _PLOT_STEPS = 500
 _MATCHES = 100
+_READS_AT_ONCE = 2
 _Count = Annotated[int, Query(ge=0)]
 
 
@@ -39,6 +42,7 @@ def create_inspector(history: SessionHistory) -> APIRouter:
     """Create the router for the inspector's page and the data that it reads."""
     router = new_router()
     router.get("/")(page)
+    turns = Turns(_READS_AT_ONCE)
     # A log only grows, so a cached view stays valid for the events that it has.
     views: LRUCache[str, SessionView] = LRUCache(2)
     inputs: LRUCache[tuple[str, int | None], list[tuple[int, bool, str]]] = LRUCache(2)
@@ -51,11 +55,6 @@ def create_inspector(history: SessionHistory) -> APIRouter:
         views.put(session_id, view := history.read(session_id))
         return view
 
-    @router.get("/inspector/find")
-    def find(prefix: str) -> Response:
-        return answer(history.find_ids(prefix)[:_MATCHES])
-
-    @router.get("/inspector/control")
     def control(id: str) -> Response:
         record = history.get(id)
         return answer(
@@ -67,13 +66,11 @@ def create_inspector(history: SessionHistory) -> APIRouter:
             }
         )
 
-    @router.get("/inspector/log")
-    def log(id: str, known: int | None = None) -> Response:
+    def log(id: str, known: int | None) -> Response:
         view = read(id)
         return answer(None if len(view.events) == known else _log(view))
 
-    @router.get("/inspector/input")
-    def model_input(id: str, at: _Count, shown: int | None = None) -> Response:
+    def model_input(id: str, at: int, shown: int | None) -> Response:
         """Return the model input, minus the first `kept` items, which the page already shows."""
         state = read(id, at).state
         if state is None:
@@ -86,6 +83,24 @@ def create_inspector(history: SessionHistory) -> APIRouter:
         inputs.put((id, at), items)
         about = {"footer": context.footer, "status": asdict(context.status)}
         return answer({"kept": kept, "items": items[kept:], **about})
+
+    @router.get("/inspector/find")
+    def find(prefix: str) -> Response:
+        return answer(history.find_ids(prefix)[:_MATCHES])
+
+    @router.get("/inspector/control")
+    async def get_control(request: Request, id: str) -> Response:
+        return await turns.run(request, id, partial(control, id))
+
+    @router.get("/inspector/log")
+    async def get_log(request: Request, id: str, known: int | None = None) -> Response:
+        return await turns.run(request, id, partial(log, id, known))
+
+    @router.get("/inspector/input")
+    async def get_input(
+        request: Request, id: str, at: _Count, shown: int | None = None
+    ) -> Response:
+        return await turns.run(request, id, partial(model_input, id, at, shown))
 
     return router
 

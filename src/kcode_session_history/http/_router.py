@@ -15,12 +15,15 @@ from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._bodies import Command, Retry, Start, documented, json_body
 from kcode_session_history.http._downloads import download
 from kcode_session_history.http._presentation import RecordWriter, SummaryWriter, checkpoint_in
+from kcode_session_history.http._turns import Turns
 from kcode_session_history.http._uploads import UPLOAD_BODY, Upload
 from kcode_session_history.wiring import SessionHistory
 
 PREFIX = "/api/v1/conversations"
 
 _MIB = 1024 * 1024
+_READS_AT_ONCE = 3
+_VERIFICATIONS_AT_ONCE = 8
 _UPLOADS_AT_ONCE = 32
 _REPLAYED: dict[int | str, dict[str, Any]] = {200: {"description": "A replay: the first answer"}}
 _BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"*/*": {}}}}
@@ -53,7 +56,7 @@ def create_router(
 
 
 def _add_reads(router: APIRouter, history: SessionHistory) -> None:
-    listings, records = SummaryWriter(), RecordWriter(history)
+    listings, records, turns = SummaryWriter(), RecordWriter(history), Turns(_READS_AT_ONCE)
 
     @router.get(f"{PREFIX}/health")
     def health() -> Response:
@@ -62,24 +65,31 @@ def _add_reads(router: APIRouter, history: SessionHistory) -> None:
         return answer({"service": "session-history", "status": "ok"})
 
     @router.get(f"{PREFIX}/summaries")
-    def list_summaries(
+    async def list_summaries(
+        request: Request,
         phase: Phase | None = None,
         limit: Annotated[int | None, Query(ge=1)] = None,
         after: str | None = None,
     ) -> Response:
         """List sessions, newest first. A full page has `next`: pass it as `after` for more."""
-        rows = history.summaries(phase=phase, limit=limit, after=after)
-        return answer(listings.write(rows, rows[-1].cursor if len(rows) == limit else None))
+
+        def build() -> Response:
+            rows = history.summaries(phase=phase, limit=limit, after=after)
+            return answer(listings.write(rows, rows[-1].cursor if len(rows) == limit else None))
+
+        return await turns.run(request, "/summaries", build)
 
     @router.get(f"{PREFIX}/{{id}}")
-    def read_session(id: str) -> Response:
+    async def read_session(id: str, request: Request) -> Response:
         """Return a session's record, with its events and the exact model input."""
-        return answer(records.write(id))
+        return await turns.run(request, id, lambda: answer(records.write(id)))
 
     @router.get("/api/v1/conversation-commands")
-    def list_command_heads() -> Response:
+    async def list_command_heads(request: Request) -> Response:
         """List each session's earliest unfinished command."""
-        return answer({"commands": history.command_heads()})
+        return await turns.run(
+            request, "/commands", lambda: answer({"commands": history.command_heads()})
+        )
 
 
 def _add_writes(
@@ -123,6 +133,7 @@ def _add_writes(
 def _add_objects(router: APIRouter, history: SessionHistory, limit: int) -> None:
     # An upload blocks a thread while its client sends, so keep uploads out of the shared pool.
     upload_threads = CapacityLimiter(_UPLOADS_AT_ONCE)
+    verifications = Turns(_VERIFICATIONS_AT_ONCE)
 
     @router.post(f"{PREFIX}/{{id}}/objects", status_code=201, openapi_extra=UPLOAD_BODY)
     async def upload_object(id: str, request: Request) -> Response:
@@ -137,20 +148,29 @@ def _add_objects(router: APIRouter, history: SessionHistory, limit: int) -> None
         return answer({"pendingId": pending_id, "bytes": upload.size}, 201)
 
     @router.get(f"{PREFIX}/{{id}}/objects/{{pending_id}}", responses=_BYTES)
-    def download_object(id: str, pending_id: str) -> Response:
+    async def download_object(id: str, pending_id: str, request: Request) -> Response:
         """Return an object's verified bytes, even after the session is complete."""
-        stream = history.open_object(id, pending_id)
-        return download(stream, stream.media_type, stream.file_name)
+
+        def build() -> Response:
+            stream = history.open_object(id, pending_id)
+            return download(stream, stream.media_type, stream.file_name)
+
+        return await verifications.run(request, f"{id}/{pending_id}", build)
 
     @router.get("/api/v1/session-history/{object_id}", responses=_BYTES)
-    def download_archive(object_id: str) -> Response:
+    async def download_archive(object_id: str, request: Request) -> Response:
         """Return a completed session's archive, or an object that its receipt names."""
-        stream = history.open_archive(object_id)
-        try:
-            history.get(object_id)
-        except (NotFoundError, InvalidInputError):
-            return download(stream, stream.media_type, object_id)
-        return download(stream, "application/json", f"{object_id}.json")
+
+        def build() -> Response:
+            try:
+                history.get(object_id)
+            except (NotFoundError, InvalidInputError):
+                media_type, name = "application/octet-stream", object_id
+            else:
+                media_type, name = "application/json", f"{object_id}.json"
+            return download(history.open_archive(object_id), media_type, name)
+
+        return await verifications.run(request, object_id, build)
 
 
 def _created(result: Created[Any]) -> Response:

@@ -1,0 +1,61 @@
+"""Responses that give back what they hold as soon as they are sent or their client is gone."""
+
+from collections.abc import Callable, Mapping
+from typing import IO
+
+from anyio import to_thread
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+PIECE_BYTES = 256 * 1024
+
+
+class FileAnswer(Response):
+    """Sends an open file and closes it. The headers must give its length.
+
+    Starlette's `StreamingResponse` leaves its source to the garbage collector if the client goes.
+    """
+
+    def __init__(self, file: IO[bytes], status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(None, status, headers)
+        self._file = file
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        with self._file:
+            await _send_head(self, send)
+            while request.method != "HEAD":
+                if await request.is_disconnected():
+                    return
+                if not (piece := await to_thread.run_sync(self._file.read, PIECE_BYTES)):
+                    break
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await _finish(self, send)
+
+
+class HeldAnswer(Response):
+    """Sends a response from memory, and calls `release` once its client has taken it or gone."""
+
+    def __init__(self, response: Response, release: Callable[[], None]) -> None:
+        super().__init__(response.body, response.status_code, response.headers)
+        self._release = release
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await _send_head(self, send)
+            await send({"type": "http.response.body", "body": self.body, "more_body": True})
+            await _finish(self, send)  # The server takes this only once its buffer has drained.
+        finally:
+            self.body = b""
+            self._release()
+
+
+async def _send_head(response: Response, send: Send) -> None:
+    status, headers = response.status_code, response.raw_headers
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+async def _finish(response: Response, send: Send) -> None:
+    await send({"type": "http.response.body", "body": b""})
+    if response.background is not None:  # A host's dependencies may have added tasks.
+        await response.background()
