@@ -79,6 +79,18 @@ def test_serve_can_be_anonymous_but_not_behind_a_proxy(start):
     assert httpx.get(health, headers={"X-Forwarded-For": "127.0.0.1"}).status_code == 403
 
 
+def test_serve_closes_half_sent_requests(start):
+    _, url = start("--allow-anonymous", "--idle-seconds", "0.2")
+    half_a_body = (
+        f"POST {ROUTES}/start HTTP/1.1\r\nHost: localhost\r\n"
+        "Content-Type: application/json\r\nContent-Length: 9\r\n\r\n{"
+    )
+    for sent, answer in {half_a_body: b"HTTP/1.1 400", "GET / HT": b""}.items():
+        with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 20) as connection:
+            connection.sendall(sent.encode())
+            assert connection.makefile("rb").read()[:12] == answer
+
+
 def test_any_address_but_loopback_needs_a_token(data, refused, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)  # so that this test can open nothing
     anonymous = ("serve", "--data", data, "--allow-anonymous")

@@ -30,8 +30,8 @@ def memory():
 def serve():
     """Runs an application on a real loopback socket, and gives its URL."""
 
-    def start(app):
-        listener = stack.enter_context(Listener("127.0.0.1", 0))
+    def start(app, **settings):
+        listener = stack.enter_context(Listener("127.0.0.1", 0, **settings))
         stack.enter_context(listener.running(app))
         return listener.url
 

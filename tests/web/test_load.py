@@ -1,9 +1,11 @@
 """What many, slow or vanishing clients cost a real server."""
 
+import asyncio
 import socket
 import tempfile
 import threading
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
@@ -11,13 +13,16 @@ import httpx
 import pytest
 from fastapi import BackgroundTasks, Depends, FastAPI
 
-from kcode_session_history import SessionHistory
+from kcode_session_history import InvalidInputError, SessionHistory
 from kcode_session_history.chatend import BoxOwner
-from kcode_session_history.http import _turns, create_app, create_router
+from kcode_session_history.http import Listener, _turns, _uploads, create_app, create_router
 from tests.web.scenes import ROUTES, chat, wait_until
 
 MIB = 1024 * 1024
 HEALTH = f"{ROUTES}/health"
+IDLE_SECONDS = 0.4
+FORM_START = b'--edge\r\nContent-Disposition: form-data; name="file"\r\n\r\n'
+FORM_END = b"\r\n--edge--\r\n"
 
 
 def anonymous(history, **settings):
@@ -26,6 +31,23 @@ def anonymous(history, **settings):
 
 def request(method, path, *headers):
     return "\r\n".join([f"{method} {path} HTTP/1.1", "Host: localhost", *headers, "", ""]).encode()
+
+
+def upload_start(session_id, size):
+    length = len(FORM_START) + size + len(FORM_END)
+    headers = "Content-Type: multipart/form-data; boundary=edge", f"Content-Length: {length}"
+    return request("POST", f"{ROUTES}/{session_id}/objects", *headers) + FORM_START
+
+
+def is_closed(connection):
+    """Discard what has arrived on a connection, and return whether the server has closed it."""
+    connection.setblocking(False)
+    try:
+        while connection.recv(MIB):
+            pass
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def response_on(connection):
@@ -75,7 +97,8 @@ def temporary_files(monkeypatch):
         opened.append(tempfile.TemporaryFile())  # noqa: SIM115 (the server must close it)
         return opened[-1]
 
-    monkeypatch.setattr(_turns, "TemporaryFile", record)
+    for module in (_turns, _uploads):
+        monkeypatch.setattr(module, "TemporaryFile", record)
     return opened
 
 
@@ -154,3 +177,99 @@ def test_a_hosts_background_tasks_run_after_a_large_answer(memory, serve):
     assert httpx.get(url).json()["id"] == session.id
     assert httpx.get(f"{url}/objects/{pending_id}").content == bytes(MIB)
     wait_until(lambda: len(done) == 2)
+
+
+@pytest.mark.parametrize("open_history", ["files", "postgres"], indirect=True)
+def test_slow_uploads_keep_nobody_waiting(history, session, serve, send, temporary_files):
+    url, path = serve(anonymous(history)), f"{ROUTES}/{session.id}/objects"
+    data = bytes(range(256)) * 4200  # more than the server reads before it turns to the store
+    slow = [send(url, upload_start(session.id, len(data) + 1) + data) for _ in range(45)]
+    wait_until(lambda: len(temporary_files) == 45 - 8)
+    with httpx.Client(base_url=url, timeout=20) as client:
+        assert client.get(HEALTH).status_code == 200
+        for content in (b"small", data * 2):
+            pending_id = client.post(path, files={"file": content}).json()["pendingId"]
+            assert client.get(f"{path}/{pending_id}").content == content
+    for number, connection in enumerate((slow[0], slow[-1]), 3):
+        connection.sendall(b"!" + FORM_END)
+        assert response_on(connection)[0] == 201
+        assert history.read_object(session.id, f"pending:{number}").data == data + b"!"
+    for connection in slow:
+        connection.close()
+    wait_until(lambda: all(file.closed for file in temporary_files))
+    assert len(history.read(session.id).events) == 4
+
+
+def test_a_body_for_an_unknown_session_is_refused_before_it_is_sent(memory, serve, send):
+    url = serve(anonymous(memory))
+    headers = "Content-Type: application/json", f"Content-Length: {MIB}"
+    for route in ("retry-ingress", "commands"):
+        connection = send(url, request("POST", f"{ROUTES}/nobody/{route}", *headers))
+        assert response_on(connection)[0] == 404
+    assert response_on(send(url, upload_start("nobody", MIB)))[0] == 404
+
+
+def test_stalled_connections_are_closed(memory, serve, send, streams):
+    session = memory.create_session(effective_context_tokens=9)
+    pending_id = session.stage_object(bytes(8 * MIB), media_type="a/b")
+    url = serve(anonymous(memory, idle_seconds=IDLE_SECONDS), idle_seconds=IDLE_SECONDS)
+    headers = "Content-Type: application/json", "Content-Length: 99999"
+    silent = {
+        "nothing": b"",
+        "half of the headers": b"GET / HTTP/1.1\r\nHo",
+        "half of a second request": request("GET", HEALTH) + b"GET / HT",
+        "half of a body": request("POST", f"{ROUTES}/start", *headers) + b"{",
+        "half of an upload": upload_start(session.id, 99),
+    }
+    trickling = {
+        "endless headers": b"GET / HTTP/1.1\r\nLong: ",
+        "the rest of a refused body": request("POST", f"{ROUTES}/nobody/commands", *headers),
+    }
+    connections = {case: send(url, data) for case, data in (silent | trickling).items()}
+    send(url, request("GET", f"{ROUTES}/{session.id}/objects/{pending_id}"))
+
+    def all_are_closed():
+        for case in trickling:
+            with suppress(OSError):
+                connections[case].send(b"x")
+        return all(map(is_closed, connections.values()))
+
+    wait_until(all_are_closed)
+    wait_until(lambda: [stream.closed for stream in streams] == [True])
+
+
+def test_slow_clients_that_make_progress_are_not_cut(memory, serve, send):
+    session, steps = memory.create_session(effective_context_tokens=9), 32
+    pending_id = session.stage_object(bytes(8 * MIB), media_type="a/b")
+    url = serve(anonymous(memory, idle_seconds=1), idle_seconds=1)
+    uploading = send(url, upload_start(session.id, steps))
+    downloading = send(url, request("GET", f"{ROUTES}/{session.id}/objects/{pending_id}"))
+    with HTTPResponse(downloading) as download:
+        download.begin()
+        size = 0
+        for _ in range(steps):
+            uploading.sendall(b"x")
+            size += len(download.read(48 * 1024))
+            time.sleep(0.05)
+        uploading.sendall(FORM_END)
+        assert response_on(uploading)[0] == 201
+        assert size + len(download.read()) == 8 * MIB
+
+
+def test_a_client_is_not_cut_while_the_server_works(serve):
+    app = FastAPI()
+
+    @app.get("/")
+    async def slow():
+        await asyncio.sleep(2 * IDLE_SECONDS)
+        return "done"
+
+    assert httpx.get(serve(app, idle_seconds=IDLE_SECONDS)).json() == "done"
+
+
+@pytest.mark.parametrize("seconds", [0, -1, float("nan"), "45"])
+def test_a_timeout_must_be_positive(memory, seconds):
+    with pytest.raises(InvalidInputError, match="idle_seconds"):
+        create_router(memory, idle_seconds=seconds)
+    with pytest.raises(InvalidInputError, match="idle_seconds"):
+        Listener("127.0.0.1", 0, idle_seconds=seconds)

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from fastapi.testclient import TestClient
 
-from kcode_session_history.http import _bodies, create_app
+from kcode_session_history.http import create_app
 from tests.web.scenes import ROUTES, damage, error_of, snapshot, wait_until
 
 MIB = 1024 * 1024
@@ -95,12 +95,9 @@ def test_a_refused_upload_leaves_nothing_staged(files, objects, serve, tmp_path)
 
 
 @pytest.mark.parametrize("client_", ["hangs up", "stalls"])
-def test_an_upload_that_stops_leaves_nothing_staged(
-    files, objects, serve, tmp_path, monkeypatch, client_
-):
-    if client_ == "stalls":
-        monkeypatch.setattr(_bodies, "IDLE_SECONDS", 1)
-    url, before = serve(create_app(files, allow_anonymous=True)), set(tmp_path.rglob("*"))
+def test_an_upload_that_stops_leaves_nothing_staged(files, objects, serve, tmp_path, client_):
+    app = create_app(files, allow_anonymous=True, idle_seconds=1 if client_ == "stalls" else 45)
+    url, before = serve(app), set(tmp_path.rglob("*"))
     connection = http.client.HTTPConnection(url.removeprefix("http://"))
     connection.request("POST", objects, head() + bytes(2 * MIB), FORM | {"Content-Length": 9 * MIB})
     # It reaches the store while the client is still sending.

@@ -1,5 +1,6 @@
 """The `serve` command."""
 
+import gc
 import secrets
 import signal
 from contextlib import suppress
@@ -11,6 +12,9 @@ from kcode_session_history.cli._group import main
 from kcode_session_history.cli._options import context_tokens_option, data_option, open_history
 from kcode_session_history.cli._output import one_line, working
 from kcode_session_history.domain.errors import NotFoundError
+
+# The root command makes collections rare, which suits only a process that soon exits.
+_GC_THRESHOLD = 10_000
 
 
 @main.command()
@@ -39,6 +43,13 @@ from kcode_session_history.domain.errors import NotFoundError
     "--allow-origin", multiple=True, metavar="URL", help="A site whose pages may call the routes."
 )
 @context_tokens_option(help="The context size of the sessions that clients start.")
+@click.option(
+    "--idle-seconds",
+    type=click.FloatRange(0, min_open=True),
+    default=45,
+    show_default=True,
+    help="How long a client may stall before its connection is closed.",
+)
 @click.option("--read-only", is_flag=True, help="Refuse every write, and leave the store as it is.")
 def serve(
     data: str,
@@ -49,6 +60,7 @@ def serve(
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
     context_tokens: int,
+    idle_seconds: float,
     read_only: bool,
 ) -> None:
     """Serve the HTTP routes and the inspector.
@@ -62,7 +74,7 @@ def serve(
     sign_in_code = None
     if token is None and not allow_anonymous:
         token, sign_in_code = secrets.token_hex(32), secrets.token_hex(16)
-    with Listener(host, port, loopback_only=allow_anonymous) as listener:
+    with Listener(host, port, loopback_only=allow_anonymous, idle_seconds=idle_seconds) as listener:
         make_app = partial(
             create_app,
             token=token,
@@ -71,6 +83,7 @@ def serve(
             allowed_hosts=[listener.host, *allow_host],
             allowed_origins=allow_origin,
             effective_context_tokens=context_tokens,
+            idle_seconds=idle_seconds,
         )
         try:
             with working("Opening the store"):
@@ -89,4 +102,5 @@ def serve(
             click.echo(one_line(f"Serving on {address} (Ctrl+C stops it)"))
             if sign_in_code:
                 click.echo(f"That address signs in one tab, once. Others need this token: {token}")
+            gc.set_threshold(_GC_THRESHOLD)
             listener.run(app)

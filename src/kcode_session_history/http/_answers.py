@@ -33,9 +33,10 @@ _ADMITTED = "kcode_session_history.admitted"
 class RequestRefusedError(Exception):
     """The HTTP adapter itself rejected a request."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.headers = headers
 
 
 class Problem(BaseModel):
@@ -95,7 +96,7 @@ def error_response(error: Exception) -> Response:
     """Build the response that reports an exception."""
     match error:
         case RequestRefusedError():
-            return refusal(error.status, str(error))
+            return refusal(error.status, str(error), error.headers)
         case RequestValidationError():
             first = error.errors()[0]
             return refusal(400, f"{first['loc'][-1]}: {first['msg']}")

@@ -1,6 +1,7 @@
 """The standalone application: the routes and the inspector, behind an access guard."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -22,7 +23,7 @@ def create_app(
     sign_in_code: str | None = None,
     allowed_hosts: Iterable[str] = (),
     allowed_origins: Iterable[str] = (),
-    **settings: int,
+    **settings: Any,
 ) -> FastAPI:
     """Create an application with the routes and the inspector. `settings` go to `create_router`.
 

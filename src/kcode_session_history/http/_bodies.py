@@ -1,25 +1,38 @@
 """Request bodies. They are read only after authentication, and never past their limit."""
 
 import codecs
-from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Callable, Collection
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import anyio
-from fastapi import Depends, Request
+from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect
 
-from kcode_session_history.domain.checks import describe
+from kcode_session_history.domain.checks import describe, require_seconds
+from kcode_session_history.domain.control.checkpoints import SNAPSHOT_KEYS
+from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.http._answers import RequestRefusedError
+from kcode_session_history.http._json_budget import fit_to_budget
+from kcode_session_history.http._turns import Turns
 
-IDLE_SECONDS = 60.0
+DEFAULT_IDLE_SECONDS = 45.0
+
+_SMALL_BODY_BYTES = 64 * 1024
+_SMALL_BODIES_AT_ONCE = 16
+_LARGE_BODIES_AT_ONCE = 2
 
 _IdempotencyId = Annotated[str, Field(min_length=1, max_length=255)]
 
 
 class _Body(BaseModel):
     model_config = ConfigDict(strict=True)
+    unused_state_keys: ClassVar[Collection[str]] = ()
+
+
+B = TypeVar("B", bound=_Body)
 
 
 class Start(_Body):
@@ -43,11 +56,20 @@ class Command(_Body):
 class Retry(_Body):
     """The version that the client last read and, optionally, a new checkpoint."""
 
+    unused_state_keys = SNAPSHOT_KEYS
+
     expected_version: int = Field(ge=0)
     state: dict[str, Any] | None = None
 
 
-async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
+def require_idle_seconds(given: object) -> float:
+    """Require a timeout that is not zero."""
+    if seconds := require_seconds(given, "idle_seconds"):
+        return seconds
+    raise InvalidInputError("idle_seconds must be more than 0")
+
+
+async def body_chunks(request: Request, limit: int, idle_seconds: float) -> AsyncIterator[bytes]:
     """Stream a body. One that declares itself too large is refused before any of it is read."""
     too_large = RequestRefusedError(413, f"the body is over the limit of {limit} bytes")
     declared = request.headers.get("content-length", "")
@@ -56,10 +78,11 @@ async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:
     chunks, size = request.stream(), 0
     while True:
         try:
-            with anyio.fail_after(IDLE_SECONDS):
+            with anyio.fail_after(idle_seconds):
                 chunk = await anext(chunks, None)
         except (ClientDisconnect, TimeoutError):
-            raise RequestRefusedError(400, "the body stopped before its end") from None
+            closing = {"Connection": "close"}
+            raise RequestRefusedError(400, "the body stopped before its end", closing) from None
         if chunk is None:
             return
         size += len(chunk)
@@ -76,18 +99,44 @@ def content_options(request: Request, media_type: str) -> dict[bytes, bytes]:
     return options
 
 
-def json_body(model: type[BaseModel], limit: int) -> Any:
-    """Declare a JSON body. FastAPI's own are read before authentication, with no size limit."""
+class JsonBodies:
+    """Handles JSON bodies. FastAPI's own are read before authentication, with no size limit."""
 
-    async def read(request: Request) -> BaseModel:
+    def __init__(self, idle_seconds: float) -> None:
+        self._idle_seconds = idle_seconds
+        self._small = Turns(_SMALL_BODIES_AT_ONCE)
+        self._large = Turns(_LARGE_BODIES_AT_ONCE)
+
+    async def handle(
+        self, request: Request, model: type[B], limit: int, use: Callable[[B], Response]
+    ) -> Response:
+        """Read a body of at most `limit` bytes, and then parse it and call `use` in a thread."""
         content_options(request, "application/json")
-        data = b"".join([chunk async for chunk in body_chunks(request, limit)])
+        data = bytearray()
         try:
-            return model.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
-        except ValidationError as error:
-            raise RequestRefusedError(400, describe(error)) from None
+            async for chunk in body_chunks(request, limit, self._idle_seconds):
+                data += chunk
+        except BaseException:
+            data.clear()  # The error's traceback may keep this frame until a garbage collection.
+            raise
+        turns = self._small if len(data) <= _SMALL_BODY_BYTES else self._large
+        return await turns.run(request, None, lambda: use(_parse(data, model)))
 
-    return Depends(read)
+
+def _parse(data: bytearray, model: type[B]) -> B:
+    """Parse a body, and empty `data`, so that it takes no memory while the body is stored."""
+    if data.startswith(codecs.BOM_UTF8):
+        del data[: len(codecs.BOM_UTF8)]
+    fit_to_budget(data, model.unused_state_keys)
+    try:
+        # `model_validate_json` would first build a tree that is larger than its result.
+        return model.model_validate(from_json(data))
+    except ValidationError as error:
+        raise RequestRefusedError(400, describe(error)) from None
+    except ValueError as error:
+        raise RequestRefusedError(400, f"the body is not valid JSON: {error}") from None
+    finally:
+        data.clear()
 
 
 def documented(schema: dict[str, Any], media_type: str = "application/json") -> dict[str, Any]:

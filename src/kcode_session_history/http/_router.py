@@ -1,10 +1,9 @@
 """The routes that browser clients rely on."""
 
 from functools import partial
-from typing import Annotated, Any, BinaryIO, cast
+from typing import Annotated, Any
 
-from anyio import CapacityLimiter, to_thread
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from kcode_session_history.domain.chatend.objects import MAX_OBJECT_BYTES
 from kcode_session_history.domain.checks import require_count
@@ -12,11 +11,19 @@ from kcode_session_history.domain.control.records import CommandStatus, Created,
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.http._answers import answer, new_router
-from kcode_session_history.http._bodies import Command, Retry, Start, documented, json_body
+from kcode_session_history.http._bodies import (
+    DEFAULT_IDLE_SECONDS,
+    Command,
+    JsonBodies,
+    Retry,
+    Start,
+    documented,
+    require_idle_seconds,
+)
 from kcode_session_history.http._downloads import download
 from kcode_session_history.http._presentation import RecordWriter, SummaryWriter, checkpoint_in
 from kcode_session_history.http._turns import Turns
-from kcode_session_history.http._uploads import UPLOAD_BODY, Upload
+from kcode_session_history.http._uploads import UPLOAD_BODY, Upload, UploadThreads
 from kcode_session_history.wiring import SessionHistory
 
 PREFIX = "/api/v1/conversations"
@@ -24,7 +31,6 @@ PREFIX = "/api/v1/conversations"
 _MIB = 1024 * 1024
 _READS_AT_ONCE = 3
 _VERIFICATIONS_AT_ONCE = 8
-_UPLOADS_AT_ONCE = 32
 _REPLAYED: dict[int | str, dict[str, Any]] = {200: {"description": "A replay: the first answer"}}
 _BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"*/*": {}}}}
 
@@ -36,22 +42,26 @@ def create_router(
     max_body_bytes: int = 2 * _MIB,
     max_retry_bytes: int = 128 * _MIB,
     max_upload_bytes: int = MAX_OBJECT_BYTES,
+    idle_seconds: float = DEFAULT_IDLE_SECONDS,
 ) -> APIRouter:
     """Create the routes, for an application that does its own authentication.
 
     `effective_context_tokens` is the context size of the sessions that clients start. A retry has
-    its own size limit, because clients send back a whole session with it.
+    its own size limit, because clients send back a whole session with it. A body that stays
+    silent for `idle_seconds` is refused.
     """
+    idle_seconds = require_idle_seconds(idle_seconds)
     router = new_router()
     _add_reads(router, history)
     _add_writes(
         router,
         history,
+        JsonBodies(idle_seconds),
         require_count(effective_context_tokens, "effective_context_tokens", 1),
         require_count(max_body_bytes, "max_body_bytes"),
         require_count(max_retry_bytes, "max_retry_bytes"),
     )
-    _add_objects(router, history, require_count(max_upload_bytes, "max_upload_bytes"))
+    _add_objects(router, history, require_count(max_upload_bytes, "max_upload_bytes"), idle_seconds)
     return router
 
 
@@ -93,19 +103,36 @@ def _add_reads(router: APIRouter, history: SessionHistory) -> None:
 
 
 def _add_writes(
-    router: APIRouter, history: SessionHistory, context_size: int, limit: int, retry_limit: int
+    router: APIRouter,
+    history: SessionHistory,
+    bodies: JsonBodies,
+    context_size: int,
+    limit: int,
+    retry_limit: int,
 ) -> None:
     creating = partial(router.post, status_code=201, responses=_REPLAYED)
 
     @creating(f"{PREFIX}/start", openapi_extra=documented(Start.model_json_schema()))
-    def start(body: Annotated[Start, json_body(Start, limit)]) -> Response:
+    async def start(request: Request) -> Response:
         """Start a session, once for each idempotency ID."""
-        return _created(history.start(effective_context_tokens=context_size, **dict(body)))
 
-    @creating(f"{PREFIX}/{{id}}/commands", openapi_extra=documented(Command.model_json_schema()))
-    def enqueue_command(id: str, body: Annotated[Command, json_body(Command, limit)]) -> Response:
+        def use(body: Start) -> Response:
+            return _created(history.start(effective_context_tokens=context_size, **dict(body)))
+
+        return await bodies.handle(request, Start, limit, use)
+
+    @creating(
+        f"{PREFIX}/{{id}}/commands",
+        dependencies=[_known_session(history)],
+        openapi_extra=documented(Command.model_json_schema()),
+    )
+    async def enqueue_command(id: str, request: Request) -> Response:
         """Queue a command, once for each idempotency ID."""
-        return _created(history.enqueue_command(id, **dict(body)))
+
+        def use(body: Command) -> Response:
+            return _created(history.enqueue_command(id, **dict(body)))
+
+        return await bodies.handle(request, Command, limit, use)
 
     @router.post(f"{PREFIX}/{{id}}/stop")
     def request_stop(id: str) -> Response:
@@ -122,29 +149,42 @@ def _add_writes(
         )
 
     @router.post(
-        f"{PREFIX}/{{id}}/retry-ingress", openapi_extra=documented(Retry.model_json_schema())
+        f"{PREFIX}/{{id}}/retry-ingress",
+        dependencies=[_known_session(history)],
+        openapi_extra=documented(Retry.model_json_schema()),
     )
-    def retry_ingress(id: str, body: Annotated[Retry, json_body(Retry, retry_limit)]) -> Response:
+    async def retry_ingress(id: str, request: Request) -> Response:
         """Queue a failed session again, with a fresh budget of attempts."""
-        state, version = checkpoint_in(body.state), body.expected_version
-        return answer(history.retry_ingress(id, state=state, expected_version=version))
+
+        def use(body: Retry) -> Response:
+            state, version = checkpoint_in(body.state), body.expected_version
+            return answer(history.retry_ingress(id, state=state, expected_version=version))
+
+        return await bodies.handle(request, Retry, retry_limit, use)
 
 
-def _add_objects(router: APIRouter, history: SessionHistory, limit: int) -> None:
-    # An upload blocks a thread while its client sends, so keep uploads out of the shared pool.
-    upload_threads = CapacityLimiter(_UPLOADS_AT_ONCE)
-    verifications = Turns(_VERIFICATIONS_AT_ONCE)
+def _add_objects(
+    router: APIRouter, history: SessionHistory, limit: int, idle_seconds: float
+) -> None:
+    upload_threads, verifications = UploadThreads(), Turns(_VERIFICATIONS_AT_ONCE)
 
-    @router.post(f"{PREFIX}/{{id}}/objects", status_code=201, openapi_extra=UPLOAD_BODY)
+    @router.post(
+        f"{PREFIX}/{{id}}/objects",
+        status_code=201,
+        dependencies=[_known_session(history)],
+        openapi_extra=UPLOAD_BODY,
+    )
     async def upload_object(id: str, request: Request) -> Response:
         """Stage one file in an active session that has no unfinished command."""
-        upload = Upload(request, limit)
-        await upload.begin()
-        stage = partial(
-            history.stage_object, media_type=upload.media_type, file_name=upload.file_name
-        )
-        file = cast(BinaryIO, upload)
-        pending_id = await to_thread.run_sync(stage, id, file, limiter=upload_threads)
+        upload = Upload(request, limit, idle_seconds)
+        try:
+            await upload.begin()
+            stage = partial(
+                history.stage_object, id, media_type=upload.media_type, file_name=upload.file_name
+            )
+            pending_id = await upload_threads.run(upload, stage)
+        finally:
+            upload.discard()
         return answer({"pendingId": pending_id, "bytes": upload.size}, 201)
 
     @router.get(f"{PREFIX}/{{id}}/objects/{{pending_id}}", responses=_BYTES)
@@ -171,6 +211,15 @@ def _add_objects(router: APIRouter, history: SessionHistory, limit: int) -> None
             return download(history.open_archive(object_id), media_type, name)
 
         return await verifications.run(request, object_id, build)
+
+
+def _known_session(history: SessionHistory) -> Any:
+    """Return a dependency that refuses an unknown session before the body is read."""
+
+    def require_session(id: str) -> None:
+        history.get(id)
+
+    return Depends(require_session)
 
 
 def _created(result: Created[Any]) -> Response:

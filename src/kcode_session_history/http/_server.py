@@ -3,22 +3,36 @@
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from threading import Thread
-from typing import Self
+from typing import Self, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
+from kcode_session_history.http._bodies import DEFAULT_IDLE_SECONDS, require_idle_seconds
 from kcode_session_history.http._guard import is_loopback
+from kcode_session_history.http._timeouts import WatchedConnection, reporting_requests
 
 _GRACE_SECONDS = 5
 
 
 class Listener:
-    """A listening socket. With port 0 the system picks a port, which `url` shows."""
+    """A listening socket. With port 0 the system picks a port, which `url` shows.
 
-    def __init__(self, host: str, port: int, *, loopback_only: bool = True) -> None:
+    A client has `idle_seconds` to send a request's headers, and may stop reading for as long.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        *,
+        loopback_only: bool = True,
+        idle_seconds: float = DEFAULT_IDLE_SECONDS,
+    ) -> None:
+        self._idle_seconds = require_idle_seconds(idle_seconds)
         try:
             family, kind, protocol, _, address = min(
                 socket.getaddrinfo(host, port, type=socket.SOCK_STREAM),
@@ -42,12 +56,12 @@ class Listener:
 
     def run(self, app: ASGIApp) -> None:
         """Serve until the process is interrupted."""
-        _server(app).run([self._socket])
+        _server(app, self._idle_seconds).run([self._socket])
 
     @contextmanager
     def running(self, app: ASGIApp) -> Iterator[None]:
         """Serve from a background thread for the duration of a `with` block."""
-        server = _server(app)
+        server = _server(app, self._idle_seconds)
         thread = Thread(target=server.run, args=([self._socket],), daemon=True)
         thread.start()
         try:
@@ -63,8 +77,14 @@ class Listener:
         self._socket.close()
 
 
-def _server(app: ASGIApp) -> uvicorn.Server:
+def _server(app: ASGIApp, idle_seconds: float) -> uvicorn.Server:
+    protocol = partial(WatchedConnection, idle_seconds=idle_seconds)
     config = uvicorn.Config(
-        app, ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS
+        reporting_requests(app),
+        http=cast(type[WatchedConnection], protocol),
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     return uvicorn.Server(config)

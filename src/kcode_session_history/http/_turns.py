@@ -1,7 +1,7 @@
 """Bounds the memory and the threads that heavy requests take, however many clients there are."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from tempfile import TemporaryFile
 from weakref import WeakValueDictionary
@@ -28,9 +28,12 @@ class Turns:
         self._subjects: WeakValueDictionary[str, Lock] = WeakValueDictionary()
         self._unsent = 0
 
-    async def run(self, request: Request, subject: str, build: Callable[[], Response]) -> Response:
+    async def run(
+        self, request: Request, subject: str | None, build: Callable[[], Response]
+    ) -> Response:
         """Call `build` in a thread when its turn comes, and return its response."""
-        async with self._subjects.setdefault(subject, Lock()), self._turns:
+        lock = nullcontext() if subject is None else self._subjects.setdefault(subject, Lock())
+        async with lock, self._turns:
             if request.method == "GET" and await request.is_disconnected():
                 return refusal(400, "the client has gone")
             response = await to_thread.run_sync(_catching, build)

@@ -1,8 +1,10 @@
-"""Turns a multipart body into a file that the store reads straight from the connection."""
+"""Turns a multipart body into a file for the store to read."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from tempfile import TemporaryFile
+from typing import IO, BinaryIO, TypeVar, cast
 
-from anyio import from_thread
+from anyio import CapacityLimiter, from_thread, to_thread
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -10,6 +12,9 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.http._answers import RequestRefusedError
 from kcode_session_history.http._bodies import body_chunks, content_options, documented
+from kcode_session_history.http._sending import PIECE_BYTES
+
+T = TypeVar("T")
 
 MAX_FORM_BYTES = 1024 * 1024
 """The most that a body may hold besides its file."""
@@ -23,6 +28,7 @@ UPLOAD_BODY = documented(
     "multipart/form-data",
 )
 
+_STREAMED_AT_ONCE = 8
 _ONE_FILE = "the body must have exactly one file, in a part called 'file'"
 
 
@@ -33,17 +39,22 @@ class Upload:
     otherwise. The store keeps nothing of a file that it could not read to the end.
     """
 
-    def __init__(self, request: Request, limit: int) -> None:
+    def __init__(self, request: Request, limit: int, idle_seconds: float) -> None:
         self.file_name: str | None = None
         self.media_type = "application/octet-stream"
         self.size = 0
         self._limit = limit
         self._boundary = content_options(request, "multipart/form-data").get(b"boundary", b"")
-        self._steps = self._parse(body_chunks(request, limit + MAX_FORM_BYTES))
+        self._steps = self._parse(body_chunks(request, limit + MAX_FORM_BYTES, idle_seconds))
         self._buffer = bytearray()
         self._header = bytearray(), bytearray()
         self._headers: dict[bytes, bytes] = {}
         self._found = self._in_file = self._ended = self._validated = False
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether the whole body is here, so that `read` will not wait for the client."""
+        return self._validated
 
     async def begin(self) -> None:
         """Read the file's name, its type and its first chunk, which is often all of it."""
@@ -56,6 +67,17 @@ class Upload:
         chunk = bytes(self._buffer[:size])
         del self._buffer[:size]
         return chunk
+
+    async def copy_to(self, file: IO[bytes]) -> None:
+        """Write the rest to a file, without holding a thread while the client sends it."""
+        while self._buffer:
+            await to_thread.run_sync(file.write, self._buffer)
+            self._buffer.clear()
+            await self._fill(PIECE_BYTES)
+
+    def discard(self) -> None:
+        """Free what is buffered. The parser's callbacks keep this object in a reference cycle."""
+        self._buffer = bytearray()
 
     async def _fill(self, size: int) -> None:
         while len(self._buffer) < size and not self._validated:
@@ -123,3 +145,33 @@ class Upload:
 
     def _end(self) -> None:
         self._ended = True
+
+
+class UploadThreads:
+    """Passes uploads to the store, so that slow clients keep nobody else waiting.
+
+    An upload that streams into the store holds a thread for as long as its client takes. Only a few
+    may do that. The others go into temporary files, and take a thread once they are whole.
+    """
+
+    def __init__(self) -> None:
+        self._streaming = 0
+        self._threads = CapacityLimiter(2 * _STREAMED_AT_ONCE)
+
+    async def run(self, upload: Upload, store: Callable[[BinaryIO], T]) -> T:
+        """Call `store` in a thread, with a file that has the data of an upload that has begun."""
+        if upload.has_arrived:
+            return await self._call(store, upload)
+        if self._streaming < _STREAMED_AT_ONCE:
+            self._streaming += 1
+            try:
+                return await self._call(store, upload)
+            finally:
+                self._streaming -= 1
+        with TemporaryFile() as file:
+            await upload.copy_to(file)
+            file.seek(0)
+            return await self._call(store, file)
+
+    async def _call(self, store: Callable[[BinaryIO], T], file: Upload | IO[bytes]) -> T:
+        return await to_thread.run_sync(store, cast(BinaryIO, file), limiter=self._threads)
