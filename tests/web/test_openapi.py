@@ -2,13 +2,15 @@
 
 import pytest
 import schemathesis
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from hypothesis import settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
 from kcode_session_history import SessionHistory
 from kcode_session_history.http import create_app
-from tests.web.scenes import chat, fail
+from tests.web.scenes import ROUTES, chat, fail
 
 HISTORY = SessionHistory.in_memory()
 SCHEMA = schemathesis.openapi.from_asgi("/openapi.json", create_app(HISTORY, allow_anonymous=True))
@@ -27,6 +29,16 @@ def known():
 
 def test_the_document_has_every_route():
     assert sum(map(len, SCHEMA.raw_schema["paths"].values())) == 11
+
+
+def test_the_document_names_the_mount_that_it_was_asked_under():
+    app, host = create_app(HISTORY, allow_anonymous=True), FastAPI()
+    for mount in ("/history", "/old/history"):
+        host.mount(mount, app)
+        document = TestClient(host).get(f"{mount}/openapi.json").json()
+        assert document["servers"] == [{"url": mount}]
+        assert f"{ROUTES}/health" in document["paths"]
+    assert "servers" not in TestClient(app).get("/openapi.json").json()
 
 
 @SCHEMA.parametrize()

@@ -1,7 +1,9 @@
 """The standalone application: the routes and the inspector, behind an access guard."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -52,7 +54,7 @@ def create_app(
     )
     app.include_router(create_router(history, **settings))
     app.include_router(create_inspector(history), include_in_schema=False)
-    app.add_route("/openapi.json", lambda _: answer(app.openapi()), include_in_schema=False)
+    app.add_route("/openapi.json", partial(_openapi_document, app), include_in_schema=False)
     app.add_middleware(RequestGuard, policy=policy)
     if policy.origins:
         app.add_middleware(
@@ -63,6 +65,12 @@ def create_app(
             expose_headers=["Content-Disposition"],
         )
     return app
+
+
+def _openapi_document(app: FastAPI, request: Request) -> Response:
+    """Return the OpenAPI document. Its paths are relative to the mount, so it names that."""
+    mount = request.scope.get("root_path", "").rstrip("/")
+    return answer(app.openapi() | ({"servers": [{"url": quote(mount)}]} if mount else {}))
 
 
 async def _handle_http_error(_: Request, error: HTTPException) -> Response:
