@@ -1,16 +1,40 @@
 """The package as users get it. The install test needs git and a package index."""
 
+import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
 LAYERS = ["domain", "application", "infrastructure"]
 OPTIONAL = ["agents", "fastapi", "hypothesis", "psycopg", "pydantic_ai", "pytest", "starlette"]
+PACKAGE = "src/kcode_session_history"
+OURS = {"kcode_session_history", "benchmarks", "examples", "tests"}
+# The extra that each part needs. The rest of the package may import only what is always installed.
+EXTRAS = {
+    f"{PACKAGE}/http": "http",
+    f"{PACKAGE}/adapters/openai_agents": "openai-agents",
+    f"{PACKAGE}/adapters/pydantic_ai": "pydantic-ai",
+    f"{PACKAGE}/testing": "testing",
+    "infrastructure/postgres": "postgres",
+    "benchmarks": "bench",
+    "tests": "dev",
+}
+# The modules whose distributions have another name.
+DISTRIBUTIONS = {
+    "agents": "openai-agents",
+    "langgraph": "langgraph-checkpoint",
+    "pydantic_ai": "pydantic-ai-slim",
+    "statemachine": "python-statemachine",
+}
 
 
 def run(*command, cwd):
@@ -32,6 +56,43 @@ def commit_a_copy(repository):
     settings = ["-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
     for command in ["init"], ["add", "."], [*settings, "commit", "--message", "Copy"]:
         run("git", *command, cwd=repository)
+
+
+def declared(project, extra):
+    """Return the distributions that an install with an extra asks for by name."""
+    names = set()
+    for requirement in project["dependencies"] + project["optional-dependencies"].get(extra, []):
+        name, extras = re.match(r"([\w.-]+)(?:\[(.*?)\])?", requirement).groups()
+        if name == project["name"]:
+            names.update(*(declared(project, inner) for inner in extras.split(",")))
+        names.add(name)
+    return names
+
+
+def imported(path):
+    """Return the distributions that a file imports, at its top or anywhere else."""
+    modules = []
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            modules.append(node.module)
+    foreign = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - OURS
+    return {DISTRIBUTIONS.get(name, name.replace("_", "-")) for name in foreign}
+
+
+@pytest.mark.parametrize("folder", [PACKAGE, *LAYERS, "benchmarks", "examples", "tests"])
+def test_every_imported_package_is_declared_where_it_is_needed(folder):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    paths = [path for path in (ROOT / folder).rglob("*.py") if path.resolve() == path]
+    missing = {}
+    for path in paths:
+        name = path.relative_to(ROOT).as_posix()
+        extra = next((extra for part, extra in EXTRAS.items() if name.startswith(part)), None)
+        if undeclared := imported(path) - declared(project, extra):
+            missing[name] = extra, undeclared
+    assert paths
+    assert missing == {}
 
 
 def test_a_plain_install_from_a_wheel_or_a_git_url_runs_the_demo(tmp_path):
