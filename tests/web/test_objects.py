@@ -96,7 +96,7 @@ def test_a_refused_upload_leaves_nothing_staged(files, objects, serve, tmp_path)
 
 @pytest.mark.parametrize("client_", ["hangs up", "stalls"])
 def test_an_upload_that_stops_leaves_nothing_staged(files, objects, serve, tmp_path, client_):
-    app = create_app(files, allow_anonymous=True, idle_seconds=1 if client_ == "stalls" else 45)
+    app = create_app(files, allow_anonymous=True, idle_seconds=1 if client_ == "stalls" else 40)
     url, before = serve(app), set(tmp_path.rglob("*"))
     connection = http.client.HTTPConnection(url.removeprefix("http://"))
     connection.request("POST", objects, head() + bytes(2 * MIB), FORM | {"Content-Length": 9 * MIB})

@@ -46,7 +46,7 @@ _GC_THRESHOLD = 10_000
 @click.option(
     "--idle-seconds",
     type=click.FloatRange(0, min_open=True),
-    default=45,
+    default=40,
     show_default=True,
     help="How long a client may stall before its connection is closed.",
 )
