@@ -6,8 +6,9 @@ from urllib.parse import quote
 from fastapi import Response
 
 from kcode_session_history.application.object_data import ObjectStream
+from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.http._answers import HEADERS
-from kcode_session_history.http._sending import PIECE_BYTES, FileAnswer
+from kcode_session_history.http._sending import FileAnswer
 
 _MAX_LENGTH = 255
 _TOKEN = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
@@ -29,7 +30,7 @@ def download(stream: ObjectStream, media_type: str, file_name: str) -> Response:
         "Content-Disposition": f'attachment; filename="{plain}"{exact}',
         "Content-Security-Policy": "sandbox; default-src 'none'",
     }
-    if stream.size > PIECE_BYTES:
+    if stream.size > CHUNK_BYTES:
         return FileAnswer(stream, 200, headers)
-    # Streaming costs a trip to a thread for each piece, and another for the end.
+    # Streaming costs a trip to a thread for each chunk, and another for the end.
     return Response(b"".join(stream.chunks()), headers=headers)

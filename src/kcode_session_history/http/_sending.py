@@ -7,7 +7,7 @@ from anyio import to_thread
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-PIECE_BYTES = 256 * 1024
+from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 
 
 class FileAnswer(Response):
@@ -27,7 +27,7 @@ class FileAnswer(Response):
             while request.method != "HEAD":
                 if await request.is_disconnected():
                     return
-                if not (piece := await to_thread.run_sync(self._file.read, PIECE_BYTES)):
+                if not (piece := await to_thread.run_sync(self._file.read, CHUNK_BYTES)):
                     break
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
         await _finish(self, send)

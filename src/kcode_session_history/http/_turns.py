@@ -10,10 +10,12 @@ from anyio import Lock, Semaphore, to_thread
 from fastapi import Request, Response
 
 from kcode_session_history.http._answers import error_response, logger, refusal
-from kcode_session_history.http._sending import PIECE_BYTES, FileAnswer, HeldAnswer
+from kcode_session_history.http._sending import FileAnswer, HeldAnswer
 
 MAX_UNSENT_BYTES = 32 * 1024 * 1024
 """How much of the large answers may wait in memory for their clients. The rest waits on disk."""
+
+_SMALL_ANSWER_BYTES = 256 * 1024
 
 
 class Turns:
@@ -38,7 +40,7 @@ class Turns:
                 return refusal(400, "the client has gone")
             response = await to_thread.run_sync(_catching, build)
             size = len(response.body)
-            if size <= PIECE_BYTES:
+            if size <= _SMALL_ANSWER_BYTES:
                 return response
             if self._unsent + size > MAX_UNSENT_BYTES:
                 try:

@@ -12,7 +12,6 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.http._answers import RequestRefusedError
 from kcode_session_history.http._bodies import body_chunks, content_options, documented
-from kcode_session_history.http._sending import PIECE_BYTES
 
 T = TypeVar("T")
 
@@ -29,6 +28,7 @@ UPLOAD_BODY = documented(
 )
 
 _STREAMED_AT_ONCE = 8
+_SPOOLED_CHUNK_BYTES = 256 * 1024
 _ONE_FILE = "the body must have exactly one file, in a part called 'file'"
 
 
@@ -73,7 +73,7 @@ class Upload:
         while self._buffer:
             await to_thread.run_sync(file.write, self._buffer)
             self._buffer.clear()
-            await self._fill(PIECE_BYTES)
+            await self._fill(_SPOOLED_CHUNK_BYTES)
 
     def discard(self) -> None:
         """Free what is buffered. The parser's callbacks keep this object in a reference cycle."""
