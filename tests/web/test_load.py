@@ -15,7 +15,7 @@ from fastapi import BackgroundTasks, Depends, FastAPI
 
 from kcode_session_history import InvalidInputError, SessionHistory
 from kcode_session_history.chatend import BoxOwner
-from kcode_session_history.http import Listener, _turns, _uploads, create_app, create_router
+from kcode_session_history.http import Listener, _throttle, _uploads, create_app, create_router
 from tests.web.scenes import ROUTES, chat, wait_until
 
 MIB = 1024 * 1024
@@ -97,7 +97,7 @@ def temporary_files(monkeypatch):
         opened.append(tempfile.TemporaryFile())  # noqa: SIM115 (the server must close it)
         return opened[-1]
 
-    for module in (_turns, _uploads):
+    for module in (_throttle, _uploads):
         monkeypatch.setattr(module, "TemporaryFile", record)
     return opened
 
@@ -146,7 +146,7 @@ def test_heavy_reads_take_turns_and_leave_room_for_others(memory, serve, send, m
 def test_answers_wait_for_slow_clients_on_disk_once_memory_is_spent(
     memory, serve, send, temporary_files, monkeypatch
 ):
-    monkeypatch.setattr(_turns, "MAX_UNSENT_BYTES", 8 * MIB)
+    monkeypatch.setattr(_throttle, "MAX_UNSENT_BYTES", 8 * MIB)
     session = memory.create_session(effective_context_tokens=MIB)
     session.create_box("Long", BoxOwner.USER, "x" * MIB)
     memory.finish(session.id)
@@ -159,7 +159,7 @@ def test_answers_wait_for_slow_clients_on_disk_once_memory_is_spent(
     wait_until(lambda: all(file.closed for file in temporary_files))
     assert (httpx.get(url + path).content, len(temporary_files)) == (whole, 2)
 
-    monkeypatch.setattr(_turns, "MAX_UNSENT_BYTES", 0)
+    monkeypatch.setattr(_throttle, "MAX_UNSENT_BYTES", 0)
     monkeypatch.setattr(tempfile, "tempdir", "/no/such/directory")
     assert httpx.get(url + path).content == whole
 

@@ -16,7 +16,7 @@ from kcode_session_history.domain.control.checkpoints import SNAPSHOT_KEYS
 from kcode_session_history.domain.errors import InvalidInputError
 from kcode_session_history.http._answers import RequestRefusedError
 from kcode_session_history.http._json_budget import fit_to_budget
-from kcode_session_history.http._turns import Turns
+from kcode_session_history.http._throttle import Throttle
 
 DEFAULT_IDLE_SECONDS = 40.0
 
@@ -104,8 +104,8 @@ class JsonBodies:
 
     def __init__(self, idle_seconds: float) -> None:
         self._idle_seconds = idle_seconds
-        self._small = Turns(_SMALL_BODIES_AT_ONCE)
-        self._large = Turns(_LARGE_BODIES_AT_ONCE)
+        self._small = Throttle(_SMALL_BODIES_AT_ONCE)
+        self._large = Throttle(_LARGE_BODIES_AT_ONCE)
 
     async def handle(
         self, request: Request, model: type[B], limit: int, use: Callable[[B], Response]
@@ -119,8 +119,8 @@ class JsonBodies:
         except BaseException:
             data.clear()  # The error's traceback may keep this frame until a garbage collection.
             raise
-        turns = self._small if len(data) <= _SMALL_BODY_BYTES else self._large
-        return await turns.run(request, None, lambda: use(_parse(data, model)))
+        throttle = self._small if len(data) <= _SMALL_BODY_BYTES else self._large
+        return await throttle.run(request, None, lambda: use(_parse(data, model)))
 
 
 def _parse(data: bytearray, model: type[B]) -> B:

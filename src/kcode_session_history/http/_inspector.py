@@ -29,7 +29,7 @@ from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.machines import LifecycleMachine
 from kcode_session_history.http._answers import answer, new_router
 from kcode_session_history.http._page import page
-from kcode_session_history.http._turns import Turns
+from kcode_session_history.http._throttle import Throttle
 from kcode_session_history.wiring import SessionHistory
 
 _PLOT_STEPS = 500
@@ -42,7 +42,7 @@ def create_inspector(history: SessionHistory) -> APIRouter:
     """Create the router for the inspector's page and the data that it reads."""
     router = new_router()
     router.get("/")(page)
-    turns = Turns(_READS_AT_ONCE)
+    throttle = Throttle(_READS_AT_ONCE)
     # A log only grows, so a cached view stays valid for the events that it has.
     views: LRUCache[str, SessionView] = LRUCache(2)
     inputs: LRUCache[tuple[str, int | None], list[tuple[int, bool, str]]] = LRUCache(2)
@@ -90,17 +90,17 @@ def create_inspector(history: SessionHistory) -> APIRouter:
 
     @router.get("/inspector/control")
     async def get_control(request: Request, id: str) -> Response:
-        return await turns.run(request, id, partial(control, id))
+        return await throttle.run(request, id, partial(control, id))
 
     @router.get("/inspector/log")
     async def get_log(request: Request, id: str, known: int | None = None) -> Response:
-        return await turns.run(request, id, partial(log, id, known))
+        return await throttle.run(request, id, partial(log, id, known))
 
     @router.get("/inspector/input")
     async def get_input(
         request: Request, id: str, at: _Count, shown: int | None = None
     ) -> Response:
-        return await turns.run(request, id, partial(model_input, id, at, shown))
+        return await throttle.run(request, id, partial(model_input, id, at, shown))
 
     return router
 

@@ -22,7 +22,7 @@ from kcode_session_history.http._bodies import (
 )
 from kcode_session_history.http._downloads import download
 from kcode_session_history.http._presentation import RecordWriter, SummaryWriter, checkpoint_in
-from kcode_session_history.http._turns import Turns
+from kcode_session_history.http._throttle import Throttle
 from kcode_session_history.http._uploads import UPLOAD_BODY, Upload, UploadThreads
 from kcode_session_history.wiring import SessionHistory
 
@@ -66,7 +66,7 @@ def create_router(
 
 
 def _add_reads(router: APIRouter, history: SessionHistory) -> None:
-    listings, records, turns = SummaryWriter(), RecordWriter(history), Turns(_READS_AT_ONCE)
+    listings, records, throttle = SummaryWriter(), RecordWriter(history), Throttle(_READS_AT_ONCE)
 
     @router.get(f"{PREFIX}/health")
     def health() -> Response:
@@ -87,17 +87,17 @@ def _add_reads(router: APIRouter, history: SessionHistory) -> None:
             rows = history.summaries(phase=phase, limit=limit, after=after)
             return answer(listings.write(rows, rows[-1].cursor if len(rows) == limit else None))
 
-        return await turns.run(request, "/summaries", build)
+        return await throttle.run(request, "/summaries", build)
 
     @router.get(f"{PREFIX}/{{id}}")
     async def read_session(id: str, request: Request) -> Response:
         """Return a session's record, with its events and the exact model input."""
-        return await turns.run(request, id, lambda: answer(records.write(id)))
+        return await throttle.run(request, id, lambda: answer(records.write(id)))
 
     @router.get("/api/v1/conversation-commands")
     async def list_command_heads(request: Request) -> Response:
         """List each session's earliest unfinished command."""
-        return await turns.run(
+        return await throttle.run(
             request, "/commands", lambda: answer({"commands": history.command_heads()})
         )
 
@@ -166,7 +166,7 @@ def _add_writes(
 def _add_objects(
     router: APIRouter, history: SessionHistory, limit: int, idle_seconds: float
 ) -> None:
-    upload_threads, verifications = UploadThreads(), Turns(_VERIFICATIONS_AT_ONCE)
+    upload_threads, verifications = UploadThreads(), Throttle(_VERIFICATIONS_AT_ONCE)
 
     @router.post(
         f"{PREFIX}/{{id}}/objects",

@@ -1,4 +1,4 @@
-"""Turns a multipart body into a file for the store to read."""
+"""Throttle a multipart body into a file for the store to read."""
 
 from collections.abc import AsyncIterator, Callable
 from tempfile import TemporaryFile

@@ -18,7 +18,7 @@ MAX_UNSENT_BYTES = 32 * 1024 * 1024
 _SMALL_ANSWER_BYTES = 256 * 1024
 
 
-class Turns:
+class Throttle:
     """Builds a few responses at once. The other requests wait without holding a thread.
 
     Requests on one subject go one at a time, so a crowd on one session leaves turns for the others.
