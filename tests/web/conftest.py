@@ -10,7 +10,7 @@ from kcode_session_history.http import Listener, create_app
 @pytest.fixture
 def client(history):
     """A client of the application, on every store."""
-    with TestClient(create_app(history)) as client:
+    with TestClient(create_app(history, allow_anonymous=True)) as client:
         yield client
 
 
@@ -30,8 +30,8 @@ def memory():
 def serve():
     """Runs an application on a real loopback socket, and gives its URL."""
 
-    def start(app):
-        listener = stack.enter_context(Listener("127.0.0.1", 0))
+    def start(app, **settings):
+        listener = stack.enter_context(Listener("127.0.0.1", 0, **settings))
         stack.enter_context(listener.running(app))
         return listener.url
 

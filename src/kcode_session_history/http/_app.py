@@ -1,6 +1,9 @@
 """The standalone application: the routes and the inspector, behind an access guard."""
 
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
+from urllib.parse import quote
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -18,17 +21,29 @@ def create_app(
     history: SessionHistory,
     *,
     token: str | None = None,
+    allow_anonymous: bool = False,
+    sign_in_code: str | None = None,
     allowed_hosts: Iterable[str] = (),
     allowed_origins: Iterable[str] = (),
-    **settings: int,
+    **settings: Any,
 ) -> FastAPI:
     """Create an application with the routes and the inspector. `settings` go to `create_router`.
 
-    Without a bearer `token` it answers only on loopback, wherever its server listens. The `Host`
-    header must be `localhost`, the server's address or an allowed host. A browser may write only
-    from the application's own origin or an allowed one. The caller must still close the history.
+    It needs a bearer `token`, or else `allow_anonymous`, which admits everyone on loopback who did
+    not come through a proxy. The first browser to open `/#sign-in=CODE` with the `sign_in_code` is
+    given the token.
+
+    The `Host` header must be `localhost`, the server's address or an allowed host. A browser may
+    write only from the application's own origin or an allowed one. The caller must still close the
+    history.
     """
-    policy = Policy(token, allowed_hosts, allowed_origins)
+    policy = Policy(
+        token=token,
+        allow_anonymous=allow_anonymous,
+        sign_in_code=sign_in_code,
+        hosts=allowed_hosts,
+        origins=allowed_origins,
+    )
     # Disable FastAPI's docs: its pages load external scripts, and its schema may be cached.
     app = FastAPI(
         title="Session history",
@@ -39,7 +54,7 @@ def create_app(
     )
     app.include_router(create_router(history, **settings))
     app.include_router(create_inspector(history), include_in_schema=False)
-    app.add_route("/openapi.json", lambda _: answer(app.openapi()), include_in_schema=False)
+    app.add_route("/openapi.json", partial(_openapi_document, app), include_in_schema=False)
     app.add_middleware(RequestGuard, policy=policy)
     if policy.origins:
         app.add_middleware(
@@ -50,6 +65,12 @@ def create_app(
             expose_headers=["Content-Disposition"],
         )
     return app
+
+
+def _openapi_document(app: FastAPI, request: Request) -> Response:
+    """Return the OpenAPI document. Its paths are relative to the mount, so it names that."""
+    mount = request.scope.get("root_path", "").rstrip("/")
+    return answer(app.openapi() | ({"servers": [{"url": quote(mount)}]} if mount else {}))
 
 
 async def _handle_http_error(_: Request, error: HTTPException) -> Response:
