@@ -39,8 +39,6 @@ class Backend:
     ) -> None:
         self.store = store
         self.codecs = codecs
-        self.log = EventStream(codecs.log, store.logs)
-        self.journal = EventStream(codecs.journal, store.journals)
         self._clock = clock or partial(datetime.now, UTC)
         self.clock_text: Callable[[], str] = (
             (lambda: times.format_time(clock()))
@@ -51,9 +49,15 @@ class Backend:
         self.pricing = pricing
         self.archive = archive
         self.closed = False
+        self._ids = ids
+        self.reset()
+
+    def reset(self) -> None:
+        """Join the streams to the store's recorders, with no reply being streamed."""
+        self.log = EventStream(self.codecs.log, self.store.logs)
+        self.journal = EventStream(self.codecs.journal, self.store.journals)
         self.streaming: set[tuple[str, int]] = set()
         """The replies that this history is streaming, by session and first event."""
-        self._ids = ids
 
     def now(self) -> datetime:
         """Read the clock."""

@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 from kcode_session_history.application.caller import Scope
 from kcode_session_history.application.event_writer import EventWriter, Time
 from kcode_session_history.application.handle_lock import HandleLock
+from kcode_session_history.application.interruptions import interruptible, on_interruption
 from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.chatend.aggregate import Chatend, LedgerLease
 from kcode_session_history.domain.chatend.decide import Draft
@@ -26,9 +27,9 @@ class Batch(EventWriter):
     """
 
     def __init__(self, log: StoredLog, lock: HandleLock, idempotency_id: str | None) -> None:
-        super().__init__(log)
+        super().__init__(log, lock)
         self._id = None if idempotency_id is None else require_idempotency_id(idempotency_id)
-        self._lock, self._reservation = lock, Scope()
+        self._reservation = Scope()
         self._draft: Draft | None = None
         self._leases: list[LedgerLease] = []
         self._is_repeat = False
@@ -48,9 +49,11 @@ class Batch(EventWriter):
         self._leases.append(lease := LedgerLease(self._open_draft().result()))
         return Chatend(lease, self._log.backend.clock_text)
 
+    @interruptible
     def __enter__(self) -> Self:
         if self._reservation.is_over:
             raise ConflictError("a batch can be used only once; call session.batch() again")
+        on_interruption(self._abandon)
         try:
             self._lock.reserve(self._reservation)
             self._draft = Draft(self._first_state(), "")
@@ -59,7 +62,9 @@ class Batch(EventWriter):
             raise
         return self
 
+    @interruptible
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        on_interruption(self._abandon)
         draft, self._draft = self._open_draft(), None
         try:
             for lease in self._leases:
@@ -68,7 +73,15 @@ class Batch(EventWriter):
                 if self._id is not None:
                     ended = BatchEnded(idempotency_id=self._id, first_event=draft.ledger.length + 1)
                     draft.add(ended, self._log.backend.clock_text())
-                self._log.store(draft)
+                with self._lock.mutex:
+                    self._lock.require_open()
+                    self._log.store(draft)
+        finally:
+            self._lock.release(self._reservation)
+
+    def _abandon(self) -> None:
+        try:
+            self._recover()
         finally:
             self._lock.release(self._reservation)
 
@@ -89,7 +102,8 @@ class Batch(EventWriter):
 
     @validating
     def _commit(self, decide: Callable[[Draft], T], recorded_at: Time) -> T:
-        with self._lock.reading():
+        with self._lock.mutex:
+            self._lock.require_open()
             draft = self._open_draft()
             draft.recorded_at, count = self._log.backend.time_text(recorded_at), len(draft.events)
             try:

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel
 
+from kcode_session_history.application.handle_lock import HandleLock
+from kcode_session_history.application.interruptions import interruptible_methods
 from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.chatend import approvals
 from kcode_session_history.domain.chatend import events as kinds
@@ -42,11 +44,17 @@ T = TypeVar("T")
 Time: TypeAlias = str | datetime | None
 
 
+def recover_handle(writer: "EventWriter") -> None:
+    """Make a handle's state what a replay would give, after a call was cut short."""
+    writer._recover()  # noqa: SLF001
+
+
+@interruptible_methods(recover_handle)
 class EventWriter(ABC):
     """Turns each call into a decision on a draft. A subclass says when the draft is stored."""
 
-    def __init__(self, log: StoredLog) -> None:
-        self._log = log
+    def __init__(self, log: StoredLog, lock: HandleLock) -> None:
+        self._log, self._lock = log, lock
 
     def create_box(
         self, name: str, owner: BoxOwner, content: BoxContent | str, *, recorded_at: Time = None
@@ -257,6 +265,11 @@ class EventWriter(ABC):
         if isinstance(result, CapacityExceededError):
             raise result
         return result
+
+    def _recover(self) -> None:
+        with self._lock.mutex:
+            self._lock.require_open()
+            self._log.recover()
 
     def _add(self, build: Callable[[], EventKind | CustomEvent], recorded_at: Time) -> EventId:
         return self._commit(lambda draft: draft.add(build()), recorded_at)

@@ -1,7 +1,6 @@
 """Lets threads and tasks share a `Session`: one call, or one batch, uses it at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from threading import Condition, RLock
 
 from kcode_session_history.application.caller import Scope
@@ -9,65 +8,66 @@ from kcode_session_history.domain.errors import ConflictError
 
 
 class HandleLock:
-    """Hold it for a call that writes. A batch reserves it, since it may span several threads."""
+    """Hold `mutex` for any call, and then call `wait_to_write` or `require_open`.
+
+    A batch may span several threads, so it reserves the handle instead of holding the mutex.
+    """
 
     def __init__(self, session_id: str) -> None:
         self._session_id = session_id
-        self._mutex = RLock()
-        self._released = Condition(self._mutex)
         self._reservation: Scope | None = None
-        self._closed = False
+        self.is_closed = False
+        self._make_mutex()
 
-    def __enter__(self) -> None:
-        self._mutex.acquire()
-        if self._reservation or self._closed:
-            try:
-                self._wait_for_batch()
-                self._require_open()
-            except BaseException:
-                self._mutex.release()
-                raise
+    def wait_to_write(self) -> None:
+        """Wait for another thread's batch to end, and refuse if the handle is closed."""
+        while self._reservation:
+            if self._reservation.blocks_caller:
+                raise ConflictError(
+                    f"a batch is open on this handle of session {self._session_id}; make the call "
+                    "on the batch, or if its block has ended, close the handle and reopen it"
+                )
+            self._released.wait()
+        self.require_open()
 
-    def __exit__(self, *_: object) -> None:
-        self._mutex.release()
+    def require_open(self) -> None:
+        """Refuse any use after `close`."""
+        if self.is_closed:
+            raise ConflictError(f"this handle of session {self._session_id} is closed")
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Hold the handle for a call that changes nothing, and so may be made inside a batch."""
-        with self._mutex:
-            self._require_open()
-            yield
-
-    @contextmanager
-    def closing(self) -> Iterator[bool]:
-        """Refuse every later call, and tell whether the handle was still open."""
-        with self._mutex:
-            self._wait_for_batch()
-            was_open, self._closed = not self._closed, True
-            yield was_open
+    def close(self) -> bool:
+        """Refuse every later call, and tell whether it was open. The caller's batch is dropped."""
+        if self._reservation and self._reservation.blocks_caller:
+            self.release(self._reservation)
+        if self.is_closed:
+            return False
+        with suppress(ConflictError):  # Another thread closed it while we waited.
+            self.wait_to_write()
+            self.is_closed = True
+            return True
+        return False
 
     def reserve(self, reservation: Scope) -> None:
         """Keep other writers out until `release`."""
-        with self:
+        with self.mutex:
+            self.wait_to_write()
             self._reservation = reservation
 
     def release(self, reservation: Scope) -> None:
         """End a reservation, whether or not it was granted."""
-        with self._mutex:
+        with self.mutex:
             reservation.is_over = True
             if self._reservation is reservation:
-                self._reservation = None
                 self._released.notify_all()
+                self._reservation = None
 
-    def _wait_for_batch(self) -> None:
-        while self._reservation:
-            if self._reservation.blocks_caller:
-                raise ConflictError(
-                    f"a batch is open on this handle of session {self._session_id}; "
-                    "make the call on the batch, or after its block"
-                )
-            self._released.wait()
+    def renew(self) -> bool:
+        """Start afresh in a forked child, and tell whether another thread was in a call."""
+        was_in_use = not self.mutex.acquire(blocking=False)
+        self._reservation, self.is_closed = None, self.is_closed or was_in_use
+        self._make_mutex()
+        return was_in_use
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise ConflictError(f"this handle of session {self._session_id} is closed")
+    def _make_mutex(self) -> None:
+        self.mutex = RLock()
+        self._released = Condition(self.mutex)

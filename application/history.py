@@ -7,7 +7,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from kcode_session_history.application import logger
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.child_processes import renew_after_fork
 from kcode_session_history.application.gate import WriteGate
+from kcode_session_history.application.interruptions import interruptible
 from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.repositories.finder import SessionFinder
 from kcode_session_history.application.repositories.log_cache import LogCache
@@ -21,7 +23,6 @@ from kcode_session_history.application.services.queries import QueryService
 from kcode_session_history.application.services.stop_requests import StopService
 from kcode_session_history.application.services.summaries import ListingService
 from kcode_session_history.application.unit_of_work import WorkFactory
-from kcode_session_history.domain.control.claims import Claim
 from kcode_session_history.domain.control.records import Phase, describe_error
 from kcode_session_history.domain.errors import (
     ConflictError,
@@ -43,7 +44,7 @@ def _delegate(
     def call(self: object, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return method(getattr(self, service), *args, **kwargs)
 
-    return call
+    return interruptible(call)
 
 
 class HistoryFacade:
@@ -60,12 +61,12 @@ class HistoryFacade:
         self._queries = QueryService(backend, controls, finder, logs)
         self._listing = ListingService(backend, controls)
         self._ingress = IngressService(backend, controls, work)
-        self._completion = CompletionService(
-            backend, work, self._ingress, logs, self._listing.forget
-        )
+        self._completion = CompletionService(backend, controls, work, logs, self._listing.forget)
         self._commands = CommandService(backend, controls, work)
         self._stops = StopService(backend, controls, work)
         self._objects = ObjectService(backend, work, gate, finder, logs)
+        backend.store.has_claims = lambda: bool(work.claims.by_session or backend.streaming)
+        renew_after_fork(self, HistoryFacade._renew)
         if not backend.store.read_only:
             self._recover()
 
@@ -136,6 +137,13 @@ class HistoryFacade:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._close(error)
 
+    def _renew(self) -> None:
+        """Make a forked child a new claimant, which knows only what is stored."""
+        self._backend.store.after_fork()
+        for part in (self._backend, self._controls, self._work.claims, self._logs, self._listing):
+            part.reset()
+
+    @interruptible
     def _recover(self) -> None:
         self._backend.store.recover()
         # The other sessions wait for the first query over all, which many programs never make.
@@ -150,26 +158,18 @@ class HistoryFacade:
                 # A full disk must not keep the store from opening: the journal is still whole.
                 logger.warning("the journal of %s was not compacted: %s", session_id, error)
 
+    @interruptible
     def _close(self, error: BaseException | None) -> None:
-        if self._backend.closed:
-            return
+        claims, why = self._work.claims, None if error is None else describe_error(error)
         try:
-            self._work.claims.close()
-            for claim in list(self._work.claims.by_session.values()):
-                with suppress(ConflictError, NotFoundError):
-                    self._give_back(claim, error)
+            if not self._backend.closed:
+                claims.close()
+                for claim in list(claims.by_session.values()):
+                    with suppress(ConflictError, NotFoundError):
+                        self._work.give_back(claim, why)
         except StorageError as failure:
             logger.warning("claims are left for others to take over: %s", failure)
         finally:
             self._backend.closed = True
-            self._logs.clear()
+            self._logs.reset()
             self._backend.store.close()
-
-    def _give_back(self, claim: Claim, error: BaseException | None) -> None:
-        """End a claim. After an exception the attempt counts, or the work could repeat for ever."""
-        if claim.command_id is None:
-            self._ingress.give_back(claim, interrupted=error is not None)
-        elif error is None:
-            self.release_command(claim.command_id)
-        else:
-            self.fail_command(claim.command_id, describe_error(error))

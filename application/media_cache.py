@@ -47,8 +47,7 @@ class MediaCache:
 
     def clear(self) -> None:
         """Drop every entry."""
-        with self._lock:
-            self._texts, self._size = {}, 0
+        self._texts, self._size, self._lock = {}, 0, Lock()
 
     def _use(self, session_id: str, name: PendingId, use: Callable[[ObjectSource], T]) -> T:
         if self._backend.closed:

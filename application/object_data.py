@@ -81,6 +81,8 @@ def _translating_errors() -> Iterator[None]:
         raise
     except (TypeError, ValueError) as error:
         raise InvalidInputError(f"data cannot be read: {error}") from error
+    except TimeoutError:  # A signal handler raises this more often than a file does.
+        raise
     except OSError as error:
         raise StorageError(f"data cannot be read: {error}") from error
 

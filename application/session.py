@@ -1,12 +1,13 @@
 """`Session`, the handle through which one session's log is written."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Self, TypeVar
 
 from kcode_session_history.application.batch import Batch
-from kcode_session_history.application.event_writer import EventWriter, Time
+from kcode_session_history.application.child_processes import renew_after_fork
+from kcode_session_history.application.event_writer import EventWriter, Time, recover_handle
 from kcode_session_history.application.handle_lock import HandleLock
+from kcode_session_history.application.interruptions import interruptible_methods
 from kcode_session_history.application.object_data import ObjectData, ObjectStream
 from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.application.streaming_reply import StreamingReply
@@ -24,6 +25,7 @@ from kcode_session_history.domain.messages.formats.dialects import MessageFormat
 T = TypeVar("T")
 
 
+@interruptible_methods(recover_handle)
 class Session(EventWriter):
     """One session's log. Get one from `SessionHistory`; threads may share it.
 
@@ -33,12 +35,12 @@ class Session(EventWriter):
     """
 
     def __init__(self, log: StoredLog, on_close: Callable[[StoredLog], None]) -> None:
-        super().__init__(log)
+        super().__init__(log, HandleLock(log.id))
         self._on_close = on_close
         self._lease = LedgerLease(log.ledger)
         self._state = Chatend(self._lease, log.backend.clock_text)
-        self._lock = HandleLock(log.id)
         self._final: tuple[dict[PendingId, ObjectLocation], bool] | None = None
+        renew_after_fork(self, Session._renew)
 
     @property
     def id(self) -> str:
@@ -89,35 +91,41 @@ class Session(EventWriter):
         recorded_at: Time = None,
     ) -> PendingId:
         """Store bytes, or the rest of a binary file, in constant memory."""
-        with self._using() as log:
+        with self._lock.mutex:
+            log = self._for_writing()
             time = log.backend.time_text(recorded_at)
             return log.stage(data, media_type, file_name, transport=transport, recorded_at=time)
 
     def read_object(self, pending_id: PendingId | str) -> bytes:
-        """Give an object's verified bytes."""
-        with self._using(only_reads=True) as log:
+        """Return an object's verified bytes."""
+        with self._lock.mutex:
+            log = self._for_reading()
             return b"".join(log.read(pending_id))
 
     def open_object(self, pending_id: PendingId | str) -> ObjectStream:
         """Verify an object, and open it as a binary file. Memory use is constant."""
-        with self._using(only_reads=True) as log:
+        with self._lock.mutex:
+            log = self._for_reading()
             return ObjectStream(lambda: log.read(pending_id), log.describe(pending_id))
 
     def seal(self) -> None:
         """End the log. It is refused while a tool call is open or an object is damaged."""
-        with self._using() as log:
+        with self._lock.mutex:
+            log = self._for_writing()
             log.seal()
 
     def archive_bytes(self) -> bytes:
-        """Give the log, the boxes and the exact context as one JSON document."""
-        with self._using(only_reads=True) as log:
+        """Return the log, the boxes and the exact context as one JSON document."""
+        with self._lock.mutex:
+            log = self._for_reading()
             log.verify_objects()
             return b"".join(log.archive())
 
     def mark_completed(self, session_object_id: str) -> None:
         """Set `state.completed_session_object`, in this handle only."""
         archive_id = require_text(session_object_id, "session_object_id")
-        with self._using() as log:
+        with self._lock.mutex:
+            log = self._for_writing()
             log.reusable = False
             log.ledger.completed_session_object = archive_id
 
@@ -125,19 +133,20 @@ class Session(EventWriter):
         """Change the kind and size, in this handle only. `SessionConfigured` does so for good."""
         kind = coerce(SessionKind, kind)
         size = require_count(effective_context_tokens, "effective_context_tokens", 1)
-        with self._using() as log, log.ledger.lock:
+        with self._lock.mutex, (log := self._for_writing()).ledger.lock:
             log.reusable = False
             log.ledger.configure(kind, size)
 
     def refresh(self) -> None:
         """Take in what other handles have written."""
-        with self._using() as log:
+        with self._lock.mutex:
+            log = self._for_writing()
             log.refresh()
 
     def close(self) -> None:
         """End this handle, so that the next `open_session` can carry on from its state."""
-        with self._lock.closing() as was_open:
-            if was_open:
+        with self._lock.mutex:
+            if self._lock.close():
                 log = self._log
                 self._final = dict(log.objects), log.sealed
                 if log.reusable:
@@ -154,21 +163,29 @@ class Session(EventWriter):
         return f"<Session {self.id}>"
 
     def _commit(self, decide: Callable[[Draft], T], recorded_at: Time) -> T:
-        with self._lock:
-            self._log.backend.require_open()
-            return self._log.commit(decide, self._log.backend.time_text(recorded_at))
+        with self._lock.mutex:
+            log = self._for_writing()
+            return log.commit(decide, log.backend.time_text(recorded_at))
 
     def _ledger_to_summarize(self, fitting: Fitting) -> Ledger | None:
         if not fitting.has_work(self._log.ledger):
             return None
         # A handle that cannot write must not pay for a summary.
         self._commit(lambda _: None, "")
-        with self._using() as log:
+        with self._lock.mutex:
+            log = self._for_writing()
             log.check_gate("reshape")
             return log.ledger
 
-    @contextmanager
-    def _using(self, *, only_reads: bool = False) -> Iterator[StoredLog]:
-        with self._lock.reading() if only_reads else self._lock:
-            self._log.backend.require_open()
-            yield self._log
+    def _for_writing(self) -> StoredLog:
+        self._lock.wait_to_write()
+        self._log.backend.require_open()
+        return self._log
+
+    def _for_reading(self) -> StoredLog:
+        self._lock.require_open()
+        self._log.backend.require_open()
+        return self._log
+
+    def _renew(self) -> None:
+        self._log.renew(was_in_use=self._lock.renew())

@@ -42,7 +42,8 @@ class StreamingReply:
         if self._started_at:
             raise ConflictError("a draft can be used only once; call streaming_reply() again")
         log = self._log
-        with self._lock:
+        with self._lock.mutex:
+            self._lock.wait_to_write()
             log.backend.require_writable()
             self._started_at = log.commit(self._start, log.backend.clock_text())
             log.backend.streaming.add((log.id, self._started_at))
@@ -65,14 +66,16 @@ class StreamingReply:
         """Put the provider's whole reply in the draft's place, and return its boxes."""
         self._require_open()
         items = require_messages(messages, self._format)
-        with self._lock:
+        with self._lock.mutex:
+            self._lock.wait_to_write()
             box_ids = self._commit(lambda draft: streamed_replies.end_reply(draft, items))
             self._stop()
         return box_ids
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
-            if self._is_open:
+            # A forked child that leaves the block must not end its parent's reply.
+            if self._is_open and (self._log.id, self._started_at) in self._log.backend.streaming:
                 self._keep_text(error)
         finally:
             self._stop()
@@ -80,7 +83,8 @@ class StreamingReply:
 
     def _keep_text(self, error: BaseException | None) -> None:
         try:
-            with self._lock:
+            with self._lock.mutex:
+                self._lock.wait_to_write()
                 rest = "".join(self._unsaved)
                 self._commit(lambda draft: streamed_replies.end_reply(draft, more_text=rest))
                 self._stop()
@@ -104,7 +108,8 @@ class StreamingReply:
     def _flush(self) -> None:
         try:
             while self._wait_for_text():
-                with self._lock:
+                with self._lock.mutex:
+                    self._lock.wait_to_write()
                     if self._is_open:
                         self._save_text()
         except Exception as error:

@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.own_claims import OwnClaims
+from kcode_session_history.application.interruptions import interruptible, on_interruption
+from kcode_session_history.application.own_claims import INTERRUPTED, OwnClaims
 from kcode_session_history.application.repositories.controls import (
     CompletedError,
     ControlRepository,
 )
-from kcode_session_history.domain.control import lifecycle
+from kcode_session_history.domain.control import commands, lifecycle
+from kcode_session_history.domain.control.claims import Claim
 from kcode_session_history.domain.control.decision import Decision, refusal
 from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.domain.control.state import Control, Key
@@ -22,12 +24,13 @@ class UnitOfWork:
     """One locked session. Use cases add to `decision`, and nothing is stored until `commit`."""
 
     def __init__(
-        self, backend: Backend, controls: ControlRepository, claims: OwnClaims, control: Control
+        self, backend: Backend, controls: ControlRepository, work: "WorkFactory", control: Control
     ) -> None:
-        self._store, self._controls, self._claims = backend.store, controls, claims
-        self._first_claim = claims.of_caller(control.session_id)
+        self._store, self._controls, self._claims = backend.store, controls, work.claims
+        self._reconcile = work.reconcile
+        self._first_claim = work.claims.of_caller(control.session_id)
         self.decision = Decision(control, backend.now(), backend, self._first_claim)
-        self.decision.in_anothers_block = claims.is_in_anothers_block(self._first_claim)
+        self.decision.in_anothers_block = work.claims.is_in_anothers_block(self._first_claim)
 
     def commit(self) -> Decision:
         """Store the decided changes in one write."""
@@ -40,6 +43,9 @@ class UnitOfWork:
             and not decision.claim_lost
         ):
             self._store.logs.note_activity(session_id, instant(decision.now))
+        if claim != self._first_claim and (changed := claim or self._first_claim):
+            reconcile = partial(self._reconcile, changed, was_new=claim is not None)
+            on_interruption(partial(self._claims.end, changed, reconcile))
         if decision.changes:
             self._controls.save(decision.stored, *decision.changes)
         self._keep_claim()
@@ -64,7 +70,7 @@ class WorkFactory:
     """Begins the units of work of one history."""
 
     def __init__(self, backend: Backend, controls: ControlRepository) -> None:
-        self.claims = OwnClaims()
+        self.claims = OwnClaims(self.give_back)
         self._backend = backend
         self._controls = controls
 
@@ -98,6 +104,39 @@ class WorkFactory:
                 work = self.begin(control) if control.exists else None
             yield work
 
+    @interruptible
+    def give_back(self, claim: Claim, error: str | None) -> None:
+        """End a claim whose holder is leaving. After an error, the attempt counts."""
+        with self(claim.session_id, "give back a claim") as work:
+            decision, command_id = work.decision, claim.command_id
+            if not decision.names(claim):
+                return
+            if command_id and error:
+                commands.fail(decision, command_id, error)
+            elif command_id:
+                commands.release(decision, command_id)
+            elif error:
+                lifecycle.interrupt(decision)
+            else:
+                lifecycle.release_ingress(decision, ask_guard=False)
+            work.commit()
+
+    @interruptible
+    def reconcile(self, claim: Claim, *, was_new: bool) -> None:
+        """Find out what became of a write that made or ended a claim, and whose call then raised.
+
+        A new claim is given back, because the caller does not know that it has it.
+        """
+        session_id = claim.session_id
+        with self._controls.hold(session_id) as control:
+            is_stored = control.exists and self.begin(control).decision.names(claim)
+            if is_stored and was_new:
+                self.claims.put(session_id, claim)
+            elif not is_stored and self.claims.by_session.get(session_id) == claim:
+                self.claims.put(session_id, None)
+        if is_stored and was_new:
+            self.give_back(claim, INTERRUPTED)
+
     def begin(self, control: Control) -> UnitOfWork:
         """Begin work on a session that the caller has locked."""
-        return UnitOfWork(self._backend, self._controls, self.claims, control)
+        return UnitOfWork(self._backend, self._controls, self, control)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from kcode_session_history.application import logger
 from kcode_session_history.application.history import HistoryFacade
+from kcode_session_history.application.interruptions import interruptible
 from kcode_session_history.application.session import Session
 from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.events import (
@@ -170,6 +171,7 @@ class IngressWorker:
         """Make `run` return, once the handler has ended or has called `job.check()`."""
         self._shutdown.set()
 
+    @interruptible
     def step(self) -> IngressResult | None:
         """Make one attempt on the next due session. Return `None` if there is none to be had."""
         if (record := self._claim_next()) is None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
+from operator import eq, is_
 from typing import Annotated, Any, Self, TypeVar, cast, dataclass_transform, get_args
 
 from pydantic import (
@@ -87,7 +89,9 @@ def unchecked(kind: type[T]) -> Callable[..., T]:
 
 def omitted_when(default: Any, **options: Any) -> Any:
     """Declare a field that is left out of the JSON while it has its default."""
-    return Field(default=default, exclude_if=lambda value: value == default, **options)
+    # Not a lambda: pydantic would turn a signal's exception in Python code into its own.
+    has_default = partial(is_ if default is None else eq, default)
+    return Field(default=default, exclude_if=has_default, **options)
 
 
 @dataclass_transform(frozen_default=True)

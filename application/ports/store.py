@@ -27,6 +27,9 @@ class Store(ABC):
     archive: Archive
     catalog: Catalog
 
+    has_claims: Callable[[], bool] = staticmethod(lambda: True)
+    """The history sets this. While it returns `False`, the store may let its claimant go."""
+
     def transaction(self) -> AbstractContextManager[object]:
         """Make this thread's writes atomic, if the store supports that. Calls may nest."""
         return nullcontext()
@@ -73,9 +76,12 @@ class Store(ABC):
         """Return the readable receipts, and every problem found in the list."""
         return self.receipts.all(), []
 
+    def after_fork(self) -> None:
+        """In a forked child, forget the parent's claimant, locks and caches. Release none."""
+
     def recover(self) -> None:
         """Clean up after crashes: remove temporary data and finish interrupted deletions."""
 
     @abstractmethod
     def close(self) -> None:
-        """Release all resources, including the claimant."""
+        """Release all resources, including the claimant. It may be called more than once."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from eventsourcing.persistence import AggregateRecorder, StoredEvent
 
-from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.domain.errors import ConflictError, CorruptionError
 
 LOG_FORMAT_VERSION = "0.2.1"
 
@@ -52,6 +52,16 @@ class Fence(NamedTuple):
 
 class FencedError(ConflictError):
     """A write's preconditions no longer hold. Nothing was written, and it must be decided again."""
+
+
+class RewoundError(CorruptionError):
+    """A journal has lost records that this process has read."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(
+            f"the journal of session {session_id} has lost records: it was restored or shortened "
+            "while in use. Stop every process before a restore, and open the store again"
+        )
 
 
 class Logs(AggregateRecorder):
@@ -101,7 +111,8 @@ class Journals(AggregateRecorder):
     """Each session's control events, read and written under the session's lock.
 
     Versions only ever grow. After `replace`, a reader that asks for what follows its version gets
-    the replacement, which is safe because each event carries a whole record.
+    the replacement, which is safe because each event carries a whole record. A reader whose
+    version the journal has never reached gets a `RewoundError`.
     """
 
     @abstractmethod

@@ -1,22 +1,28 @@
 """The repository of control aggregates. It keeps them, and the catalog, up to date."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from threading import Lock
+from threading import RLock
 
-from eventsourcing.application import LRUCache
+from eventsourcing.persistence import StoredEvent
 
 from kcode_session_history.application import logger
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.interruptions import on_interruption
 from kcode_session_history.application.ports.catalog import Catalog, Listing, Position
+from kcode_session_history.application.ports.streams import RewoundError
 from kcode_session_history.domain.checks import require_id, require_text
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
 from kcode_session_history.domain.control.state import Change, Control, ControlEvent, Key
-from kcode_session_history.domain.errors import DAMAGE, CorruptionError, NotFoundError
+from kcode_session_history.domain.errors import DAMAGE, CorruptionError, NotFoundError, StorageError
 from kcode_session_history.domain.times import format_exact_time
 
 _CACHE_SIZE = 4096
+_LEAST_TO_COMPACT = 256 * 1024
+_WASTEFUL = 3
+"""A journal is compacted while it runs once it is this many times the size of its live state."""
 
 
 class CompletedError(NotFoundError):
@@ -31,14 +37,20 @@ class ControlRepository:
     """Loads and saves each session's `Control` under the session's lock."""
 
     def __init__(self, backend: Backend) -> None:
-        self.damaged: dict[str, str] = {}
-        """The sessions whose journals cannot be read, each with the reason."""
         self._backend = backend
         self._store = backend.store
-        self._cache: LRUCache[str, Control] = LRUCache(_CACHE_SIZE)
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with nothing in memory."""
+        self.damaged: dict[str, str] = {}
+        """The sessions whose journals cannot be read, each with the reason."""
+        self._cache: OrderedDict[str, Control] = OrderedDict()
         self._unlisted: dict[str, frozenset[Key]] = {}
         """The damaged sessions left out of the catalog, each with its still readable keys."""
-        self._indexing = Lock()
+        self._lost_versions: dict[str, int] = {}
+        """For each journal that has lost records, the version that it once had."""
+        self._indexing = RLock()
 
     def catalog(self) -> Catalog:
         """Return the catalog with every acknowledged write in it. Call with no session locked."""
@@ -105,7 +117,7 @@ class ControlRepository:
         """Return the record of a session in progress. If it has not changed, no lock is taken."""
         self._backend.require_open()
         with suppress(KeyError, TypeError):
-            version, record = self._cache.get(session_id).latest
+            version, record = self._cache[session_id].latest
             # A store without transactions may have listed the receipt and yet kept the files.
             if (
                 record
@@ -156,32 +168,59 @@ class ControlRepository:
 
     def save(self, control: Control, *changes: Change) -> None:
         """Store changes in one write, and only then apply them."""
-        events = self._events(control, changes)
-        self._store.on_rollback(partial(self.forget, control.session_id))
-        self._backend.journal.append(events)
-        self._index(control.evolve(events))
+        session_id, events = control.session_id, self._events(control, changes)
+        stored = self._backend.journal.encode(events)
+        self._store.on_rollback(partial(self.forget, session_id))
+        on_interruption(partial(self.reindex, session_id))
+        try:
+            self._store.journals.insert_events(stored)
+            control.stored_bytes += sum(len(it.state) for it in stored)
+            self._index(control.evolve(events))
+            if control.stored_bytes > max(_LEAST_TO_COMPACT, 2 * control.checked_bytes):
+                self._compact_if_wasteful(control)
+        except BaseException:
+            self.forget(session_id)  # Before the lock goes, since it may be half changed.
+            raise
 
     def check_fits(self, session_id: str, change: Change) -> None:
         """Reject a change that is too large to store, before anything else is written for it."""
-        (event,) = self._events(Control(session_id), [change])
-        self._backend.codecs.journal.to_stored_event(event)
+        self._backend.journal.encode(self._events(Control(session_id), [change]))
 
     def compact(self, session_id: str) -> None:
         """Replace a journal with its snapshot."""
         self.forget(session_id)
         with self.read(session_id) as control:
             if control.compactable:
-                events = self._events(control, control.snapshot())
-                encode = self._backend.codecs.journal.to_stored_event
                 self._store.on_rollback(partial(self.forget, session_id))
-                self._store.journals.replace([encode(event) for event in events])
-                self._cache.put(session_id, Control(session_id).evolve(events))
+                self._replace(self._snapshot(control))
             self._index(self._load(session_id))
+
+    def reindex(self, session_id: str) -> None:
+        """Read a journal again, after a write that may or may not have been stored."""
+        self.forget(session_id)
+        if not self._store.keeps_catalog:
+            self._reindex(session_id, keep=True)
 
     def forget(self, session_id: str) -> None:
         """Drop a session from memory."""
-        with suppress(KeyError):
-            self._cache.get(session_id, evict=True)
+        self._cache.pop(session_id, None)
+
+    def _compact_if_wasteful(self, control: Control) -> None:
+        """Compact a journal that is mostly old records. This runs only when its size doubles."""
+        control.checked_bytes, snapshot = control.stored_bytes, self._snapshot(control)
+        if control.stored_bytes > _WASTEFUL * sum(len(it.state) for it in snapshot):
+            try:
+                self._replace(snapshot)
+                self._index(self._load(control.session_id))
+            except StorageError as error:  # The journal is still whole, and so is the last write.
+                logger.warning("the journal of %s was not compacted: %s", control.session_id, error)
+
+    def _snapshot(self, control: Control) -> list[StoredEvent]:
+        return self._backend.journal.encode(self._events(control, control.snapshot()))
+
+    def _replace(self, snapshot: list[StoredEvent]) -> None:
+        self.forget(str(snapshot[0].originator_id))
+        self._store.journals.replace(snapshot)
 
     def _current(self, session_id: str, keep: bool = True) -> Control:
         """Load a locked session, and record whether it is damaged."""
@@ -207,14 +246,23 @@ class ControlRepository:
             self.forget(session_id)
             return Control(session_id)
         journal = self._backend.journal
-        try:
-            control = self._cache.get(session_id)
-        except KeyError:
+        # It is taken out meanwhile, which also makes it the most recently used.
+        if control := self._cache.pop(session_id, None):
+            try:
+                control.evolve(journal.after(session_id, control.version))
+            except RewoundError:
+                self._lost_versions[session_id] = control.version
+                raise
+        else:
             control = journal.load(session_id, Control(session_id).evolve)
-            if keep and control.exists:
-                self._cache.put(session_id, control)
-            return control
-        return control.evolve(journal.after(session_id, control.version))
+            if control.version < self._lost_versions.get(session_id, 0):
+                raise RewoundError(session_id)
+            if not (keep and control.exists):
+                return control
+        self._cache[session_id] = control
+        if len(self._cache) > _CACHE_SIZE:
+            self._cache.popitem(last=False)
+        return control
 
     def _reindex(self, session_id: str, keep: bool) -> None:
         catalog = self._store.catalog

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
 from eventsourcing.application import Repository
-from eventsourcing.persistence import AggregateRecorder, EventStore
+from eventsourcing.persistence import AggregateRecorder, EventStore, StoredEvent
 
 from kcode_session_history.application.ports.mappers import EventCodec
 
@@ -22,6 +22,10 @@ class EventStream(Generic[W, R]):
         self._repository: Any = Repository(self._events)
         self.append: Callable[..., object] = self._events.put
         """Stores a batch. Keywords go to the recorder."""
+
+    def encode(self, events: Iterable[W]) -> list[StoredEvent]:
+        """Encode events without storing them."""
+        return list(map(self._events.mapper.to_stored_event, events))
 
     def after(self, session_id: str, version: int) -> Iterator[R]:
         """Read the events that follow a version."""

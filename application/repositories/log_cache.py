@@ -49,9 +49,7 @@ class LogCache:
         self._gate = gate
         self._media = MediaCache(backend, SessionFinder(backend, controls), capacity)
         self._capacity = capacity
-        self._weight = 0
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._lock = Lock()
+        self.reset()
 
     def new_ledger(self, metadata: SessionMetadata) -> Ledger:
         """Make an empty ledger that can price its receipts and read its objects."""
@@ -116,12 +114,12 @@ class LogCache:
             self._weight -= entry.weight if entry else 0
         return entry
 
-    def clear(self) -> None:
-        """Empty the cache."""
+    def reset(self) -> None:
+        """Start with nothing in memory."""
         self._media.clear()
-        with self._lock:
-            self._entries.clear()
-            self._weight = 0
+        self._weight = 0
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._lock = Lock()
 
     def _take(self, metadata: SessionMetadata) -> StoredLog:
         self._backend.require_open()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from threading import RLock
 from typing import TypeVar
 
 from eventsourcing.persistence import IntegrityError
@@ -63,7 +64,8 @@ class StoredLog:
         """Whether the state is exactly what a replay would give."""
         self.permit = Permit()
         self._gate = gate
-        self._object_bytes = 0
+        self._attempted: EventId = 0
+        """The last event that we have tried to store."""
         self._failure: SyncFailedError | None = None
         with backend.store.lock(self.id):
             if not is_replayed:
@@ -87,6 +89,21 @@ class StoredLog:
     def take_in_uploads(self) -> None:
         """Take in others' uploads, or raise `ConflictError` if they have written anything else."""
         self._catch_up(uploads_only=True)
+
+    def recover(self) -> None:
+        """After a call was cut short, drop what it was working out, and take in what it stored."""
+        self.ledger.forget_views()
+        if self.length < self._attempted:
+            self.refresh()
+        self.sealed = self.info().sealed
+
+    def renew(self, *, was_in_use: bool) -> None:
+        """Start afresh in a forked child. Another thread may have left the state half changed."""
+        self.permit, self.reusable = Permit(), self.reusable and not was_in_use
+        if not self.ledger.lock.acquire(blocking=False):
+            self.ledger.views = {}
+        self.ledger.lock = RLock()
+        self.backend.store.logs.reopen(self.id)
 
     def store(self, draft: Draft) -> None:
         """Store a draft that cannot be decided again."""
@@ -164,8 +181,8 @@ class StoredLog:
             # Before the event is saved, so that nothing can fail once it is.
             located = self._locate_objects(draft.events)
             self._save(draft.events, upload_name)
-        self.ledger.apply(draft.events)
         self._add_objects(located)
+        self.ledger.apply(draft.events)
         return pending_id
 
     def is_streaming(self, start: ReplyStarted, started_at: EventId) -> bool:
@@ -251,7 +268,7 @@ class StoredLog:
             raise ConflictError(f"session {self.id} is complete: its log is gone") from None
 
     def _room(self) -> int:
-        return MAX_OBJECT_BYTES - self._object_bytes
+        return MAX_OBJECT_BYTES - sum(it.payload_len for it in self.objects.values())
 
     def _require_writable(self) -> None:
         if self._failure:
@@ -278,6 +295,7 @@ class StoredLog:
 
     def _save(self, events: list[Event], upload_name: str | None = None) -> None:
         entries = [(self.id, event, upload_name) for event in events]
+        self._attempted = events[-1].id
         trigger = "reshape" if only_reshapes(events) else "write"
         if fence := self._gate.fence(self.permit, trigger):
             try:
@@ -320,8 +338,8 @@ class StoredLog:
                 located = self._locate_objects(events)
             # Should an event have no meaning, each later call meets it again.
             reusable, self.reusable = self.reusable, False
-            self.ledger.apply(events)
             self._add_objects(located)
+            self.ledger.apply(events)
             self.reusable = reusable
         self.sealed = info.sealed
         return self.length > known
@@ -346,7 +364,6 @@ class StoredLog:
     def _add_objects(self, locations: Iterable[ObjectLocation]) -> None:
         for location in locations:
             self.objects[location.metadata.pending_id] = location
-            self._object_bytes += location.payload_len
 
 
 def _location(event: Event, stored: ObjectInfo) -> ObjectLocation:

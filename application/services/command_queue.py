@@ -1,13 +1,11 @@
 """Queues commands, and hands them to workers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.caller import Scope
+from kcode_session_history.application.interruptions import interruptible
 from kcode_session_history.application.own_claims import Attempt, CommandClaim
 from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.unit_of_work import UnitOfWork, WorkFactory
@@ -19,7 +17,7 @@ from kcode_session_history.domain.checks import (
 )
 from kcode_session_history.domain.control import commands
 from kcode_session_history.domain.control.claims import Claim
-from kcode_session_history.domain.control.decision import Decision, holder_of
+from kcode_session_history.domain.control.decision import holder_of
 from kcode_session_history.domain.control.records import (
     CommandStatus,
     Created,
@@ -116,27 +114,39 @@ class CommandService:
         outcome is not kept, and the block raises `ConflictError`.
         """
         # The scope is made now, because an async caller enters the block in another thread.
-        return self._processing(command_id, Attempt(Scope()))
+        return self._processing(command_id, Attempt())
 
     @contextmanager
     def _processing(self, command_id: str, attempt: Attempt) -> Iterator[CommandClaim]:
-        claims = self._work.claims
         with attempt.scope:
-            attempt.turn = turn = CommandClaim(self.claim_command(command_id))
-            claim = Claim.on(turn.command)
-            assert claim is not None
             try:
-                with claims.attempting(claim, attempt):
-                    yield turn
-                    if attempt.turn:  # Otherwise the block has completed its command or session.
-                        self._end_attempt(claim, commands.complete, freeze(turn.outcome, "outcome"))
+                yield self._begin_turn(command_id, attempt)
+                self._end_turn(attempt)
             except BaseException as error:
-                claims.end(
-                    claim, partial(self._end_attempt, claim, commands.fail, describe_error(error))
-                )
+                attempt.error = describe_error(error)
                 raise
             finally:
-                claims.note_refusal(claim)
+                self._work.claims.finish(attempt)
+
+    @interruptible
+    def _begin_turn(self, command_id: str, attempt: Attempt) -> CommandClaim:
+        attempt.turn = CommandClaim(self.claim_command(command_id))
+        claim = Claim.on(attempt.turn.command)
+        assert claim is not None
+        self._work.claims.begin(attempt, claim)
+        return attempt.turn
+
+    @interruptible
+    def _end_turn(self, attempt: Attempt) -> None:
+        if attempt.turn is None or attempt.claim is None:
+            return  # The block has completed its command or its session.
+        command, outcome = attempt.turn.command, freeze(attempt.turn.outcome, "outcome")
+        with self._work(command.conversation_id, f"complete command {command.id}") as work:
+            # Another thread of this history may have taken the command over after a timeout.
+            if not work.decision.names(attempt.claim):
+                raise ConflictError(f"cannot complete command {command.id}: the claim was lost")
+            commands.complete(work.decision, command.id, outcome)
+            work.commit()
 
     @contextmanager
     def _ending(self, command_id: str) -> Iterator[UnitOfWork]:
@@ -149,17 +159,6 @@ class CommandService:
                 if claim and claim.command_id == command_id:
                     self._work.claims.note_refusal(claim)
                 raise
-
-    def _end_attempt(
-        self, claim: Claim, end: Callable[[Decision, str, Any], object], result: object
-    ) -> None:
-        command_id = claim.command_id or ""
-        with self._work(claim.session_id, f"complete command {command_id}") as work:
-            # Another thread of this history may have taken the command over after a timeout.
-            if Claim.on(work.decision.command(command_id)) != claim:
-                raise ConflictError(f"cannot complete command {command_id}: the claim was lost")
-            end(work.decision, command_id, result)
-            work.commit()
 
     def _if_claimable(self, head: SessionCommand) -> SessionCommand | None:
         now = self._backend.now()

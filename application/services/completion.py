@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from kcode_session_history.application.backend import Backend
+from kcode_session_history.application.interruptions import on_interruption
 from kcode_session_history.application.repositories.archives import ArchivedObject, FinalRecords
+from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.repositories.stored_log import StoredLog
-from kcode_session_history.application.services.ingress import IngressService, require_claimed
+from kcode_session_history.application.services.ingress import require_claimed
 from kcode_session_history.application.unit_of_work import WorkFactory
 from kcode_session_history.domain.chatend.events import KwebCommitted, PendingKind
 from kcode_session_history.domain.chatend.ledger import Ledger
@@ -44,8 +46,8 @@ class CompletionService:
     """The only way in which a session leaves the store."""
 
     _backend: Backend
+    _controls: ControlRepository
     _work: WorkFactory
-    _ingress: IngressService
     _logs: LogCache
     _forget: Callable[[str], None]
 
@@ -104,7 +106,7 @@ class CompletionService:
                 return self._archive(log, record, record.version)
             except BaseException:
                 if claim := Claim.on(record):
-                    claims.end(claim, partial(self._ingress.give_back, claim, interrupted=False))
+                    claims.end(claim, partial(self._work.give_back, claim, None))
                 raise
 
     def receipts(self) -> list[CompletionReceipt]:
@@ -180,6 +182,9 @@ class CompletionService:
             attempt = claims.attempts.get(claim) if claim else None
             turn = attempt.turn if attempt else None
             lifecycle.complete(work.decision, turn and freeze(turn.outcome, "outcome"))
+            on_interruption(partial(self._forget, log.id))
+            if claim:
+                on_interruption(partial(self._work.reconcile, claim, was_new=False))
             yield work.decision
             claims.put(log.id, None)
             store.on_rollback(partial(claims.put, log.id, claim))
@@ -193,6 +198,7 @@ class CompletionService:
     ) -> CompletionReceipt:
         store, objects = self._backend.store, [pending_id.number for pending_id in log.objects]
         receipt = receipts.filled_in(receipt, last.record, last.now)
+        on_interruption(partial(self._controls.reindex, log.id))
         listed = _ours(store.commit(receipt, objects), log.id)
         store.catalog.drop(log.id)
         return listed

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any
 
 from kcode_session_history.application import logger
 from kcode_session_history.application.backend import Backend
-from kcode_session_history.application.caller import Scope
 from kcode_session_history.application.own_claims import Attempt
 from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.unit_of_work import WorkFactory
@@ -17,6 +15,7 @@ from kcode_session_history.domain.checks import require_filled, require_text, va
 from kcode_session_history.domain.control import lifecycle
 from kcode_session_history.domain.control.claims import Claim, Holder
 from kcode_session_history.domain.control.decision import holder_of, refusal
+from kcode_session_history.domain.control.policy import Guard
 from kcode_session_history.domain.control.records import IngressFailure, Phase, SessionRecord
 from kcode_session_history.domain.errors import StorageError
 from kcode_session_history.domain.times import instant
@@ -152,28 +151,17 @@ class IngressService:
         """
         if (claim := Claim.on(claimed)) is None:
             raise refusal(claimed.id, claimed.phase, "holding_ingress", "call start_ingress first")
-        return self._holding(claim, Attempt(Scope()))
+        return self._holding(claim, Attempt())
 
     @contextmanager
     def _holding(self, claim: Claim, attempt: Attempt) -> Iterator[None]:
-        claims, interrupted = self._work.claims, True
-        try:
-            with attempt.scope, claims.attempting(claim, attempt):
+        with attempt.scope:
+            try:
+                self._work.claims.begin(attempt, claim)
                 yield
-            interrupted = False
-        finally:
-            if claims.by_session.get(claim.session_id) == claim:
-                claims.end(claim, partial(self.give_back, claim, interrupted=interrupted))
-
-    def give_back(self, claim: Claim, *, interrupted: bool) -> None:
-        """End a claim whose holder is leaving, unless it has been lost."""
-        with self._work(claim.session_id, "release_ingress") as work:
-            if Claim.on(work.decision.record) == claim:
-                if interrupted:
-                    lifecycle.interrupt(work.decision)
-                else:
-                    lifecycle.release_ingress(work.decision, ask_guard=False)
-                work.commit()
+                attempt.error = None
+            finally:
+                self._work.claims.finish(attempt)
 
     def requeue(self, records: Iterable[SessionRecord]) -> int:
         """Requeue the abandoned sessions among some, and count those that hold a lane after all."""
@@ -210,13 +198,18 @@ class IngressService:
 
     def _may_start(self, record: SessionRecord) -> bool:
         with self._work.if_sound(record.id) as work:
-            try:
-                return work is not None and lifecycle.may_start_ingress(work.decision)
-            except StorageError:
-                raise
-            except Exception:  # A guard that fails on one session must not hold up the rest.
-                logger.exception("the guard of start_ingress failed on session %s", record.id)
+            if work is None or not lifecycle.waits_only_for_a_lane(work.decision):
                 return False
+            guard = self._backend.rules.guards.get("start_ingress")
+            return guard is None or _asked(guard, work.decision.record)
+
+
+def _asked(guard: Guard, record: SessionRecord) -> bool:
+    try:
+        return guard(record)
+    except Exception:  # A guard that fails on one session must not hold up the rest.
+        logger.exception("the guard of start_ingress failed on session %s", record.id)
+        return False
 
 
 def _age(record: SessionRecord) -> tuple[int, str]:

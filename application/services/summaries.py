@@ -62,7 +62,11 @@ class ListingService:
         self._backend = backend
         self._store = backend.store
         self._controls = controls
-        self._digests = DigestCache(backend)
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with nothing in memory."""
+        self._digests = DigestCache(self._backend)
 
     def forget(self, session_id: str) -> None:
         """Drop what is kept in memory about a completed session."""

@@ -6,7 +6,8 @@ read a `Chatend`; they write through a `Session`.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cache, partial
+from functools import cache, partial, wraps
+from inspect import isfunction
 from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain import times
@@ -43,7 +44,11 @@ from kcode_session_history.domain.checks import (
     require_mapping,
     validating,
 )
-from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
+from kcode_session_history.domain.errors import (
+    InvalidInputError,
+    NotFoundError,
+    SessionHistoryError,
+)
 from kcode_session_history.domain.json_values import thaw
 from kcode_session_history.domain.messages import media, recall
 from kcode_session_history.domain.messages.added_messages import AddedMessages, newest
@@ -59,6 +64,7 @@ from kcode_session_history.domain.messages.streamed_replies import StreamedText
 from kcode_session_history.domain.messages.transcript import Transcript
 from kcode_session_history.domain.messages.unpacking import added_message, message_of
 
+C = TypeVar("C")
 E = TypeVar("E", bound=CustomEvent)
 
 
@@ -74,6 +80,29 @@ class LedgerLease:
         self.get = cache(partial(ledger.at, ledger.length))
 
 
+def _forgetting_views_if_interrupted(cls: type[C]) -> type[C]:
+    """Keep an exception from a signal handler from leaving a view half updated."""
+
+    def guard(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(self, *args, **kwargs)
+            except SessionHistoryError:
+                raise
+            except BaseException:
+                self._ledger.forget_views()
+                raise
+
+        return call
+
+    for name, member in list(vars(cls).items()):
+        if isfunction(member) and not name.startswith("_"):
+            setattr(cls, name, guard(member))
+    return cls
+
+
+@_forgetting_views_if_interrupted
 class Chatend:
     """A session's events, its boxes, and the exact model input that they give.
 

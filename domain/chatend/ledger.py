@@ -145,8 +145,21 @@ class Ledger:
     def apply(self, events: Iterable[Event]) -> Self:
         """Fold in events that are already stored. One that has no meaning here is damage."""
         with self.lock:
-            _evolve(self, events)
+            before = len(self.events), self.metadata
+            try:
+                _evolve(self, events)
+            except CorruptionError:
+                raise
+            except BaseException:  # An event may be half applied.
+                length, metadata = before
+                vars(self).update(vars(self.at(length)), lock=self.lock, metadata=metadata)
+                raise
         return self
+
+    def forget_views(self) -> None:
+        """Drop the views, after an exception that may have left one half updated."""
+        with self.lock:
+            self.views = {}
 
     def view(self, kind: type[V]) -> V:
         """Return a view that is up to date. A view does no work until somebody asks for it."""

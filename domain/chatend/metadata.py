@@ -1,6 +1,7 @@
 """What a log does not say about its session, and replay must be told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from pydantic import GetCoreSchemaHandler
@@ -29,6 +30,7 @@ class SessionKind(Value):
 
     name: str
     is_other: bool = False
+    _json: Any = field(init=False, repr=False, compare=False)
 
     CONVERSATION: ClassVar["SessionKind"]
     TELEGRAM: ClassVar["SessionKind"]
@@ -43,6 +45,7 @@ class SessionKind(Value):
             raise InvalidInputError(
                 f"unknown session kind {self.name!r:.80}; use SessionKind.other(name) for your own"
             )
+        object.__setattr__(self, "_json", {"other": self.name} if self.is_other else self.name)
 
     @classmethod
     def other(cls, name: str) -> "SessionKind":
@@ -55,15 +58,12 @@ class SessionKind(Value):
             return cls.other(given["other"])
         return given if isinstance(given, cls) else cls(given)
 
-    def _to_json(self) -> Any:
-        return {"other": self.name} if self.is_other else self.name
-
     @classmethod
     def __get_pydantic_core_schema__(cls, _: Any, __: GetCoreSchemaHandler) -> CoreSchema:
         return core_schema.no_info_after_validator_function(
             cls._from_json,
             core_schema.any_schema(),
-            serialization=core_schema.plain_serializer_function_ser_schema(cls._to_json),
+            serialization=core_schema.plain_serializer_function_ser_schema(attrgetter("_json")),
         )
 
 

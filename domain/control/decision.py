@@ -164,6 +164,10 @@ class Decision:
             self._holders[claim] = Holder.ANOTHER if is_newer else holder
         return self._holders[claim]
 
+    def names(self, claim: Claim) -> bool:
+        """Tell whether a claim is on the record or on the head, whether or not it is still held."""
+        return claim in (Claim.on(self.record), Claim.on(self.head))
+
     def hold(self, subject: SessionRecord | SessionCommand) -> None:
         """Note that this history has just claimed a record or a command."""
         self.claim = Claim.on(subject)

@@ -84,11 +84,11 @@ def request_ingress(decision: Decision, state: Mapping[str, Any] | None = None) 
     _end(decision, decision.take("request_ingress"), state)
 
 
-def may_start_ingress(decision: Decision) -> bool:
-    """Tell whether a session waits for nothing but a lane."""
-    if is_abandoned(decision):
-        return decision.world.rules.allows("start_ingress", decision.record)
-    return decision.allows("start_ingress", lane_free=True)
+def waits_only_for_a_lane(decision: Decision) -> bool:
+    """Tell whether the machine would start a session's ingress if a lane were free."""
+    phase = decision.record.phase
+    is_next = next_state(LifecycleMachine, phase, "start_ingress", decision, lane_free=True)
+    return is_next is not None or is_abandoned(decision)
 
 
 def is_abandoned(decision: Decision) -> bool:

@@ -46,6 +46,8 @@ class ControlEvent:
     name: str
     recorded_at: str
     subject: Subject
+    size: int = 0
+    """Its stored size, if it has been stored."""
 
 
 class Key(NamedTuple):
@@ -67,6 +69,10 @@ class Control:
     last_sequence: int = 0
     compactable: bool = False
     """Whether the journal holds anything that compaction would drop."""
+    stored_bytes: int = 0
+    """The size of the journal."""
+    checked_bytes: int = 0
+    """The size that it had when it was last found not to be worth compacting."""
     new_keys: list[Key] = field(default_factory=list)
     """The keys that have not been added to the catalog yet."""
     latest: tuple[int, SessionRecord | None] = (0, None)
@@ -129,6 +135,7 @@ class Control:
                 case SessionRecord() as record:
                     if event.name == SNAPSHOT and self.exists:
                         self.foreign.clear()  # another process compacted, so these will be resent
+                        self.stored_bytes = self.checked_bytes = 0
                     self._apply_record(record)
                 case SessionCommand() as command:
                     self._apply_command(command)
@@ -136,6 +143,7 @@ class Control:
                     self._apply_stop(stop)
                 case foreign:
                     self.foreign.append(foreign)
+            self.stored_bytes += event.size
             self.version = event.originator_version
         self.latest = self.version, self._record
         return self

@@ -92,14 +92,19 @@ class JournalMapper(JournalCodec):
 
     def to_domain_event(self, stored_event: StoredEvent) -> ControlEvent:
         session_id, version = str(stored_event.originator_id), stored_event.originator_version
+        size = len(stored_event.state)
         try:
             line = _decode(stored_event.state)
         except ValidationError as error:
             if error.errors(include_input=False)[0]["type"] != "union_tag_invalid":
                 raise unreadable(f"control record {version} of {session_id}", error) from None
-            return ControlEvent(session_id, version, "", "", ForeignRecord(stored_event.state))
+            return ControlEvent(
+                session_id, version, "", "", ForeignRecord(stored_event.state), size
+            )
         name = line.get("event", line["kind"])
-        return ControlEvent(session_id, version, name, line.get("recordedAt", ""), line["value"])
+        return ControlEvent(
+            session_id, version, name, line.get("recordedAt", ""), line["value"], size
+        )
 
     def keys_in(self, raw_journal: bytes) -> list[Key]:
         keys: dict[Key, None] = {}

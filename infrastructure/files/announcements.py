@@ -94,12 +94,12 @@ class FileCatalog(MemoryCatalog):
                 # Include logs, because a session that is being created may have no journal yet.
                 on_disk = self._layout.group(self._files.names(self._layout.sessions))
                 changed = {*on_disk, *self._listings.copy()}
+            with self._lock:
+                self._outdated |= changed
+                return sorted(self._outdated)
         except BaseException:
             self._feed.rewind()
             raise
-        with self._lock:
-            self._outdated |= changed
-            return sorted(self._outdated)
 
     def put(self, listing: Listing, new_keys: Iterable[Key]) -> None:
         with self._lock:

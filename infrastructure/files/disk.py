@@ -9,6 +9,11 @@ import fcntl
 import os
 import sys
 
+_NO_FULL_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
+
+_locked: set[int] = set()
+"""The descriptors of this process that have taken a lock."""
+
 
 class Disk:
     """The real file system."""
@@ -27,6 +32,7 @@ class Disk:
             raise
 
     def close(self, fd: int) -> None:
+        _locked.discard(fd)
         os.close(fd)
 
     def read(self, fd: int, size: int, offset: int) -> bytes:
@@ -64,23 +70,25 @@ class Disk:
     def sync(self, fd: int) -> None:
         """Make a file's content and size durable."""
         if sys.platform == "darwin":
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            _full_sync(fd)
         else:
             os.fdatasync(fd)
 
     def sync_directory(self, fd: int) -> None:
         """Make a directory's entries durable."""
         if sys.platform == "darwin":
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            _full_sync(fd)
         else:
             os.fsync(fd)
 
     def lock(self, fd: int) -> None:
         """Wait for a file's lock. It belongs to the descriptor, so it excludes threads too."""
+        _locked.add(fd)
         fcntl.flock(fd, fcntl.LOCK_EX)
 
     def is_locked(self, fd: int) -> bool:
         """Return whether another descriptor has the lock. If not, block others until `unlock`."""
+        _locked.add(fd)
         try:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -110,3 +118,25 @@ class Disk:
 
     def names(self, directory: str) -> list[str]:
         return os.listdir(directory)
+
+
+def _full_sync(fd: int) -> None:
+    """Sync through the drive's own cache, as macOS does only on request and on some volumes."""
+    try:
+        fcntl.fcntl(fd, getattr(fcntl, "F_FULLFSYNC"))  # noqa: B009 (Linux lacks the name)
+    except OSError as error:
+        if error.errno not in _NO_FULL_SYNC:
+            raise
+        os.fsync(fd)
+
+
+def _disown_locks() -> None:
+    """Keep a forked child from releasing its parent's locks, or holding them after it has died."""
+    if _locked:
+        with open(os.devnull, "rb") as nothing:
+            for fd in _locked:
+                os.dup2(nothing.fileno(), fd, inheritable=False)
+        _locked.clear()
+
+
+os.register_at_fork(after_in_child=_disown_locks)

@@ -1,29 +1,37 @@
 """The recorder of `.session-control` journals.
 
-A journal stores no versions, so each process counts its own. When compaction replaces the file,
-the count goes on from where it was, and readers get the new lines as further events.
+A record's version is its place in the file. When compaction replaces the file, the first line says
+where the count goes on, and readers get the new lines as further events.
 """
 
 import os
+import re
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from eventsourcing.persistence import StoredEvent
 
-from kcode_session_history.application.ports.streams import Journals
+from kcode_session_history.application.ports.streams import Journals, RewoundError
 from kcode_session_history.domain.errors import StorageError, SyncFailedError
 from kcode_session_history.infrastructure.codecs import journal_lines
 from kcode_session_history.infrastructure.codecs.journal_mapper import TOPIC
 from kcode_session_history.infrastructure.files.announcements import Announcements
 from kcode_session_history.infrastructure.files.intents import Intents
 from kcode_session_history.infrastructure.files.layout import Layout
-from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
+from kcode_session_history.infrastructure.files.operations import (
+    Files,
+    MissingFileError,
+    ignoring_disk_errors,
+)
 from kcode_session_history.infrastructure.files.scratch import write_whole
 from kcode_session_history.infrastructure.stored_events import TailRecorder, check_follows
+
+_FIRST_VERSION = re.compile(rb'\{"firstVersion":([1-9][0-9]{0,17}),')
 
 
 @dataclass(slots=True)
@@ -35,6 +43,8 @@ class _JournalCursor:
     replaced_versions: int = 0
     ends: "array[int]" = field(default_factory=lambda: array("Q", [0]))
     end: int = 0
+    last: tuple[int, bytes] = (0, b"")
+    """The offset and the first bytes of the last line, which must not change."""
     verified: object = None
     """A version, with the file's size and stamp when it was last seen to end at that version."""
 
@@ -43,9 +53,9 @@ class _JournalCursor:
         return self.replaced_versions + len(self.ends) - 1
 
     def add(self, lines: list[bytes]) -> None:
-        for line in lines:
-            self.end += len(line)
-            self.ends.append(self.end)
+        self.ends.extend([*accumulate(map(len, lines), initial=self.end)][1:])
+        self.end = self.ends[-1]
+        self.last = self.end - len(lines[-1]), lines[-1][: journal_lines.CHECKSUM_LENGTH]
 
 
 class FileJournals(TailRecorder, Journals):
@@ -66,6 +76,8 @@ class FileJournals(TailRecorder, Journals):
         if not self._files.exists(path):
             self._create(session_id, stored_events)
             return
+        if path in self._files.unsynced:
+            self._rewrite(session_id)
         with self._files.open(path, os.O_RDWR) as fd:
             self._scan(session_id, fd, None)
             cursor = self._cursors[session_id]
@@ -81,16 +93,12 @@ class FileJournals(TailRecorder, Journals):
 
     def replace(self, events: Sequence[StoredEvent]) -> None:
         session_id = str(events[0].originator_id)
-        path = self._layout.journal(session_id)
-        self._files.require_synced(path)
         records = [event.state for event in events]
         if events[0].originator_version > 1:
-            # Readers ignore this key. It makes the first checksum, the file's identity, unique.
-            records[0] = b'{"generation":"%b",%b' % (uuid4().hex.encode(), records[0][1:])
+            # Other readers ignore this key. It also makes the file's identity unique.
+            records[0] = b'{"firstVersion":%d,%b' % (events[0].originator_version, records[0][1:])
         lines = list(map(journal_lines.encode, records))
-        self._feed.announce(session_id)
-        with self._intents.writing(session_id):
-            write_whole(self._files, self._layout.sessions, path, [b"".join(lines)])
+        self._write_anew(session_id, b"".join(lines))
         identity = lines[0][: journal_lines.CHECKSUM_LENGTH]
         cursor = self._cursors[session_id] = _JournalCursor(
             identity, events[0].originator_version - 1
@@ -104,13 +112,15 @@ class FileJournals(TailRecorder, Journals):
                 records = self._scan(session_id, fd, version)
         except MissingFileError:
             self.forget(session_id)
+            if version:
+                raise RewoundError(session_id) from None
             return []
         first = self._cursors[session_id].version - len(records) + 1
         return [StoredEvent(session_id, at, TOPIC, it) for at, it in enumerate(records, first)]
 
     def is_unchanged(self, session_id: str, version: int) -> bool:
         cursor = self._cursors.get(session_id)
-        with suppress(OSError):
+        with ignoring_disk_errors():
             status = self._files.disk.status(self._layout.journal(session_id))
             return (version, status) == (cursor.verified if cursor else (0, None))
         return False
@@ -133,6 +143,19 @@ class FileJournals(TailRecorder, Journals):
         """Drop the cached cursor of a journal."""
         self._cursors.pop(session_id, None)
 
+    def _rewrite(self, session_id: str) -> None:
+        """Copy a journal whose sync failed to a new file. The kernel may have dropped its pages."""
+        with self._files.open(self._layout.journal(session_id)) as fd:
+            self._scan(session_id, fd, 0)
+            self._write_anew(session_id, self._files.read(fd, 0, self._cursors[session_id].end))
+
+    def _write_anew(self, session_id: str, content: bytes) -> None:
+        path = self._layout.journal(session_id)
+        self._feed.announce(session_id)
+        with self._intents.writing(session_id):
+            write_whole(self._files, self._layout.sessions, path, [content])
+        self._files.unsynced.discard(path)
+
     def _create(self, session_id: str, events: Sequence[StoredEvent]) -> None:
         try:
             self.replace(events)
@@ -146,21 +169,39 @@ class FileJournals(TailRecorder, Journals):
         """Verify and return the records after version `after`, or by default the unread ones."""
         disk, cursor = self._files.disk, self._cursors.get(session_id) or _JournalCursor()
         identity, size = disk.read(fd, journal_lines.CHECKSUM_LENGTH, 0), disk.size(fd)
-        if identity != cursor.identity or size < cursor.end:
-            cursor = _JournalCursor(identity, cursor.version)
-        wanted = (cursor.version if after is None else after) - cursor.replaced_versions
-        kept = max(0, min(wanted, len(cursor.ends) - 1))
+        known, (offset, last) = cursor.version if after is None else after, cursor.last
+        is_same = identity == cursor.identity and size >= cursor.end
+        if not is_same or (offset and disk.read(fd, len(last), offset) != last):
+            old, cursor = cursor, _JournalCursor(identity)
+        else:
+            old = cursor
+        kept = max(0, min(known - cursor.replaced_versions, len(cursor.ends) - 1))
         base = cursor.ends[kept]
         data = self._files.read(fd, base, size - base)
         found = journal_lines.scan(data, base, self._layout.journal(session_id))
         if found.damage:
             self.forget(session_id)
             raise found.damage
+        if not base and found.records and (first := _FIRST_VERSION.match(found.records[0])):
+            cursor.replaced_versions = int(first[1]) - 1
+            found.records[0] = b"{" + found.records[0][first.end() :]
+        # Only compaction replaces what has been read, and it goes on counting. An editor may
+        # have moved the lines, but then the last one is still the same record.
+        if cursor is not old and old.version > cursor.replaced_versions:
+            index = old.version - cursor.replaced_versions - 1
+            if (
+                index >= len(found.ends)
+                or last not in data[[0, *found.ends][index] : found.ends[index]]
+            ):
+                raise RewoundError(session_id)
         if found.end > cursor.end:
             self._intents.settle(session_id)
         cursor.ends[kept + 1 :] = array("Q", found.ends)
         cursor.end = found.end
+        if found.records:
+            start = data.rfind(b"\n", 0, found.ends[-1] - base - 1) + 1
+            cursor.last = base + start, data[start : start + journal_lines.CHECKSUM_LENGTH]
         if not data:  # Stamp only an idle journal, because stamping slows its next sync.
             cursor.verified = cursor.version, (size, disk.stamp(fd))
         self._cursors[session_id] = cursor
-        return found.records[max(0, wanted - kept) :]
+        return found.records[max(0, known - cursor.replaced_versions - kept) :]

@@ -11,6 +11,7 @@ from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.operations import (
     Files,
     MissingFileError,
+    ignoring_disk_errors,
     storage_error,
 )
 from kcode_session_history.infrastructure.memory.memory_indexes import MemoryReceipts
@@ -43,10 +44,10 @@ class FileReceipts:
             if self._last_bytes and not self._last_bytes.endswith(b"\n"):
                 line = b"\n" + line
             files.append(fd, self._path, line, self._end, files.disk.size(fd))
-            self._end += len(line)
-            self._last_bytes = (self._last_bytes + line)[-_COMPARED_BYTES:]
             self._index.append(receipt)
-            with suppress(OSError):  # the receipt is stored, so the call must not fail now
+            last_bytes = (self._last_bytes + line)[-_COMPARED_BYTES:]
+            self._end, self._last_bytes = self._end + len(line), last_bytes
+            with ignoring_disk_errors():  # the receipt is stored, so the call must not fail now
                 self._seen = self._state(fd)
         return receipt
 
@@ -93,5 +94,5 @@ class FileReceipts:
         for receipt in found.receipts:
             index.append(receipt)
         size = min(found.end, _COMPARED_BYTES)
-        self._last_bytes = read(fd, found.end - size, size)
-        self._index, self._end, self._seen = index, found.end, state
+        last_bytes = read(fd, found.end - size, size)
+        self._index, self._end, self._last_bytes, self._seen = index, found.end, last_bytes, state

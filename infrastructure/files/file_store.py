@@ -3,9 +3,11 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from threading import Lock, local
+from functools import partial
+from threading import RLock, local
 
 from kcode_session_history.application import logger
+from kcode_session_history.application.interruptions import on_interruption
 from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.chatend.events import allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
@@ -39,6 +41,15 @@ from kcode_session_history.infrastructure.files.layout import (
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 
 _CLAIMANT = ".claimant"
+
+# No child may be forked between the opening of a claimant's file and its locking, or it would
+# inherit the lock without knowing of it, and keep a dead parent's claims alive.
+_presence_lock = RLock()
+os.register_at_fork(
+    before=_presence_lock.acquire,
+    after_in_parent=_presence_lock.release,
+    after_in_child=_presence_lock.release,
+)
 
 
 class _NewLogs(local):
@@ -88,7 +99,11 @@ class FileStore(Store):
     ) -> None:
         self.read_only = read_only
         self.layout = layout
-        self.files = files = Files(disk or Disk(), read_only=read_only)
+        self.files = Files(disk or Disk(), read_only=read_only)
+        self._start()
+
+    def _start(self) -> None:
+        files, layout = self.files, self.layout
         self.feed = Announcements(files, layout)
         self._intents = Intents(files, layout)
         self._transaction = _NewLogs()
@@ -99,7 +114,6 @@ class FileStore(Store):
         self.archive = FileArchive(files, layout)
         self.catalog = FileCatalog(files, layout, self.feed, self._forget)
         self._presence: scratch.Scratch | None = None
-        self._presence_lock = Lock()
 
     @classmethod
     def open(
@@ -125,6 +139,7 @@ class FileStore(Store):
             yield
             return
         created: list[str] = []
+        on_interruption(partial(setattr, self._transaction, "created", None))
         self._transaction.created = created
         try:
             yield
@@ -143,10 +158,10 @@ class FileStore(Store):
         return self.files.locked(f"{self.layout.run}/{name}.lock", os.O_RDWR | os.O_CREAT)
 
     def claimant(self) -> str:
-        with self._presence_lock:
-            self._presence = self._presence or scratch.Scratch(
-                self.files, self.layout.run, _CLAIMANT
-            )
+        with _presence_lock:
+            if self._presence is None or self._presence.fd < 0:
+                self._presence = scratch.Scratch(self.files, self.layout.run, _CLAIMANT)
+                self._presence.outlast_call()
             return self._presence.name
 
     def holder(self, claimant: str) -> Holder:
@@ -218,10 +233,13 @@ class FileStore(Store):
                 logger.warning("%s: removing an object that no event refers to", path)
                 self.files.remove(path)
 
+    def after_fork(self) -> None:
+        self._start()
+
     def close(self) -> None:
-        with self._presence_lock:
+        with _presence_lock:
             if self._presence:
-                self._presence.close()
+                self._presence.release()
                 self._presence = None
 
     def _needs_recovery(self, session_id: str) -> bool:

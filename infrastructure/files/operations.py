@@ -2,13 +2,13 @@
 
 import errno
 import os
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, cast
 
 from kcode_session_history.application import logger
+from kcode_session_history.application.interruptions import this_thread
 from kcode_session_history.application.ports.blobs import CHUNK_BYTES
 from kcode_session_history.domain.errors import StorageError, SyncFailedError
 from kcode_session_history.infrastructure.files.disk import Disk
@@ -24,8 +24,25 @@ class MissingFileError(StorageError):
     """A file does not exist. Callers translate this into a more specific error."""
 
 
+def is_disk_error(error: OSError) -> bool:
+    """Tell a system call's error from one that a signal handler raised, such as `TimeoutError`."""
+    return error.errno is not None
+
+
+@contextmanager
+def ignoring_disk_errors() -> Iterator[None]:
+    """Go on after a block if a system call of it fails."""
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_error(error):
+            raise
+
+
 def storage_error(error: OSError, path: str | None = None) -> StorageError:
-    """Convert a failed system call's `OSError` into a `StorageError`."""
+    """Convert a failed system call's `OSError` into a `StorageError`. Any other is raised again."""
+    if not is_disk_error(error):
+        raise error
     kind = MissingFileError if isinstance(error, FileNotFoundError) else StorageError
     place = error.filename or path
     return kind(f"{place}: {error.strerror or error}" if place else str(error))
@@ -44,53 +61,54 @@ def translated(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-class _HeldLocks(threading.local):
-    def __init__(self) -> None:
-        self.fds: dict[str, int] = {}
-
-
 class Opened:
     """Opens and optionally locks a path for a `with` block, turning `OSError` into `StorageError`.
 
     A thread that already holds the lock gets the same descriptor again.
     """
 
-    __slots__ = ("_fd", "_files", "_flags", "_lock", "_path")
+    __slots__ = ("_files", "_flags", "_held", "_lock", "_path", "fd")
 
     def __init__(self, files: "Files", path: str, flags: int, lock: bool) -> None:
         self._files, self._path, self._flags, self._lock = files, path, flags, lock
-        self._fd: int | None = None
+        self.fd = -1
 
     def __enter__(self) -> int:
-        disk, held = self._files.disk, self._files.held.fds
-        if self._lock and self._path in held:
-            return held[self._path]
+        disk = self._files.disk
+        if self._lock:
+            self._held = this_thread.held
+            if (outer := self._held.setdefault((self._files, self._path), self)) is not self:
+                return cast(Opened, outer).fd
         try:
-            self._fd = fd = disk.open(self._path, self._flags)
+            self.fd = disk.open(self._path, self._flags)
             if self._lock:
-                disk.lock(fd)
-                held[self._path] = fd
+                disk.lock(self.fd)
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
-        return fd
+        return self.fd
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        if (fd := self._fd) is not None:
-            self._fd, disk = None, self._files.disk
-            try:
-                # Unlock explicitly, or a child forked meanwhile would keep the lock after we close.
-                if self._lock and self._files.held.fds.pop(self._path, None) is not None:
-                    disk.unlock(fd)
-            except OSError:
-                pass
-            finally:
-                try:  # noqa: SIM105 (every append comes through here, and `suppress` is slow)
-                    disk.close(fd)
-                except OSError:
-                    pass
-        if isinstance(error, OSError):
+        self.release()
+        if isinstance(error, OSError) and is_disk_error(error):
             raise storage_error(error, self._path) from error
+
+    def release(self) -> None:
+        """Unlock and close the file, if this block opened it."""
+        disk = self._files.disk
+        try:
+            if self.fd >= 0:
+                try:
+                    if self._lock:  # A child that was forked meanwhile may share the descriptor.
+                        disk.unlock(self.fd)
+                finally:
+                    fd, self.fd = self.fd, -1
+                    disk.close(fd)
+        except OSError as error:
+            if not is_disk_error(error):
+                raise
+        if self._lock and self._held.get(key := (self._files, self._path)) is self:
+            del self._held[key]
 
 
 class Files:
@@ -99,7 +117,6 @@ class Files:
     def __init__(self, disk: Disk, *, read_only: bool) -> None:
         self.disk = disk
         self.read_only = read_only
-        self.held = _HeldLocks()
         self.unsynced: set[str] = set()
         """Paths whose sync failed. They refuse writes, since the kernel may have dropped data."""
         self.access = os.O_RDONLY if read_only else os.O_RDWR
@@ -145,7 +162,7 @@ class Files:
             self.write(fd, data, end)
             self.sync(fd, path)
         except BaseException:
-            with suppress(OSError, StorageError):
+            with ignoring_disk_errors(), suppress(StorageError):
                 self.cut(fd, path, end)
             raise
 
@@ -164,6 +181,8 @@ class Files:
         try:
             self.disk.sync(fd)
         except OSError as error:
+            if not is_disk_error(error):
+                raise
             raise self._sync_failed(path, error) from error
 
     def sync_directory(self, directory: str, on_behalf_of: str | None = None) -> None:

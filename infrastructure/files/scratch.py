@@ -6,9 +6,11 @@ from contextlib import suppress
 from typing import Self
 from uuid import uuid4
 
+from kcode_session_history.application.interruptions import this_thread
 from kcode_session_history.infrastructure.files.operations import (
     Files,
     MissingFileError,
+    ignoring_disk_errors,
     translated,
 )
 
@@ -22,6 +24,9 @@ class Scratch:
         self.size = 0
         self._files = files
         self._published = False
+        self._process, self.fd, self.path = os.getpid(), -1, ""
+        self._held = this_thread.held
+        self._held[self] = self
         self._create(directory, suffix)
 
     @translated
@@ -30,15 +35,16 @@ class Scratch:
         while True:
             self.name = uuid4().hex
             self.path = os.path.join(directory, self.name + suffix)
-            self.fd = disk.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             try:
+                self.fd = disk.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
                 disk.lock(self.fd)
                 if disk.exists(self.path):
                     return
             except BaseException:
-                self.close()
+                self.release()
                 raise
-            disk.close(self.fd)  # a sweep removed it as abandoned before we locked it
+            fd, self.fd = self.fd, -1
+            disk.close(fd)  # A sweep removed it as abandoned before we locked it.
 
     def write(self, chunks: Iterable[bytes]) -> None:
         """Add data, without syncing it."""
@@ -67,21 +73,29 @@ class Scratch:
         self.rename(path)
         self._files.sync_directory(os.path.dirname(path), on_behalf_of=path)
 
-    def close(self) -> None:
+    def outlast_call(self) -> None:
+        """Keep the file until `release`, whatever becomes of the call that made it."""
+        del self._held[self]
+
+    def release(self) -> None:
         """Unlock and close the file, and remove it unless it was renamed."""
         disk = self._files.disk
-        if not self._published:
-            with suppress(OSError):
-                disk.remove(self.path)
-        for release in (disk.unlock, disk.close):
-            with suppress(OSError):
-                release(self.fd)
+        if self.fd >= 0:
+            if not self._published and self._process == os.getpid():
+                with ignoring_disk_errors():
+                    disk.remove(self.path)
+            with ignoring_disk_errors():
+                disk.unlock(self.fd)
+            fd, self.fd = self.fd, -1
+            with ignoring_disk_errors():
+                disk.close(fd)
+        self._held.pop(self, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self.release()
 
 
 def write_whole(files: Files, directory: str, path: str, chunks: Iterable[bytes]) -> None:

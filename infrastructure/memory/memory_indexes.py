@@ -32,11 +32,7 @@ class MemoryCatalog:
         self._listings: dict[str, Listing] = {}
         self._sessions: dict[Key, str] = {}
         self._keys: dict[str, set[Key]] = defaultdict(set)
-        self._command_heads: dict[str, SessionCommand] = {}
-        self._stop_heads: dict[str, StopRequest] = {}
-        self._positions: dict[Phase | None, list[Position]] = defaultdict(list)
-        self._pending_by_due: list[tuple[int, str]] = []
-        self._pending_by_age: list[tuple[int, str, int]] = []
+        self.rebuild()
 
     def outdated(self) -> Collection[str]:
         return ()
@@ -45,24 +41,42 @@ class MemoryCatalog:
         session_id = listing.record.id
         with self._lock:
             old = self._listings.get(session_id)
-            if old is None or old.record is not listing.record:
-                self._unlist(session_id)
-                for index, entry in self._entries(listing.record):
-                    insort(index, entry)
-            self._listings[session_id] = listing
-            _set_head(self._command_heads, session_id, listing.command_head)
-            _set_head(self._stop_heads, session_id, listing.stop_head)
+            try:
+                self._listings[session_id] = listing
+                self._move(session_id, old, listing)
+            except BaseException:
+                self.rebuild()
+                raise
             for key in new_keys:
-                if self._sessions.setdefault(key, session_id) == session_id:
+                if self._sessions.get(key, session_id) == session_id:
                     self._keys[session_id].add(key)
+                    self._sessions[key] = session_id
 
     def drop(self, session_id: str) -> None:
         with self._lock:
-            self._unlist(session_id)
-            self._command_heads.pop(session_id, None)
-            self._stop_heads.pop(session_id, None)
-            for key in self._keys.pop(session_id, ()):
-                del self._sessions[key]
+            try:
+                self._move(session_id, self._listings.pop(session_id, None), None)
+            except BaseException:
+                self.rebuild()
+                raise
+            for key in self._keys.get(session_id, ()):
+                self._sessions.pop(key, None)
+            self._keys.pop(session_id, None)
+
+    def rebuild(self) -> None:
+        """Make the indexes from the listings. A change that is cut short leaves them wrong."""
+        self._command_heads: dict[str, SessionCommand] = {}
+        self._stop_heads: dict[str, StopRequest] = {}
+        self._positions: dict[Phase | None, list[Position]] = defaultdict(list)
+        self._pending_by_due: list[tuple[int, str]] = []
+        self._pending_by_age: list[tuple[int, str, int]] = []
+        for session_id, listing in self._listings.items():
+            self._move(session_id, None, listing)
+
+    def after_fork(self) -> None:
+        """Drop the lock, and the changes, of a thread that the child does not have."""
+        self._lock = RLock()
+        self.rebuild()
 
     def find(self, key: Key) -> str | None:
         return self._sessions.get(key)
@@ -112,10 +126,14 @@ class MemoryCatalog:
             entries.append((self._pending_by_age, (-position.age, record.id, due)))
         return entries
 
-    def _unlist(self, session_id: str) -> None:
-        if listing := self._listings.pop(session_id, None):
-            for index, entry in self._entries(listing.record):
+    def _move(self, session_id: str, old: Listing | None, new: Listing | None) -> None:
+        if not (old and new and old.record is new.record):
+            for index, entry in self._entries(old.record) if old else ():
                 del index[bisect_left(index, entry)]
+            for index, entry in self._entries(new.record) if new else ():
+                insort(index, entry)
+        _set_head(self._command_heads, session_id, new and new.command_head)
+        _set_head(self._stop_heads, session_id, new and new.stop_head)
 
 
 def _set_head(heads: dict[str, Any], session_id: str, head: object) -> None:
@@ -139,10 +157,18 @@ class MemoryReceipts:
         with self._lock:
             if listed := self._by_key.get(keys[0]):
                 return listed
-            self._receipts.append(receipt)
-            for key in keys:
-                self._by_key.setdefault(key, receipt)
+            try:
+                self._receipts.append(receipt)
+                self._by_key.update({key: receipt for key in keys if key not in self._by_key})
+            except BaseException:
+                if keys[0] not in self._by_key and self._receipts[-1:] == [receipt]:
+                    self._receipts.pop()
+                raise
         return receipt
+
+    def after_fork(self) -> None:
+        """Drop the lock of a thread that the child does not have."""
+        self._lock = RLock()
 
     def find(self, key: Key) -> CompletionReceipt | None:
         if key.kind != "command":
@@ -158,10 +184,7 @@ class MemoryReceipts:
         with self._lock:
             # Sort lazily, so that appending stays constant-time.
             if unsorted := self._receipts[len(self._positions) :]:
-                self._positions += (
-                    Position.of(receipt.committed_at, receipt.session_object_id)
-                    for receipt in unsorted
-                )
-                self._positions.sort()
+                new = [Position.of(it.committed_at, it.session_object_id) for it in unsorted]
+                self._positions = sorted(self._positions + new)
             positions = _page(self._positions, after, limit)
             return [self._by_key[Key("archive", position.id)] for position in positions]

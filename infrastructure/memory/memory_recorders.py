@@ -45,6 +45,9 @@ class _ListRecorder(TailRecorder):
             start = bisect_right(known, version, key=lambda event: event.originator_version)
             return known[start:]
 
+    def after_fork(self) -> None:
+        self._streams_lock = RLock()
+
     def version(self, session_id: str) -> int:
         known = self._streams.get(session_id)
         return known[-1].originator_version if known else 0
@@ -112,14 +115,14 @@ class MemoryLogs(_ListRecorder, Logs):
             if fence.claimant:
                 self.note_activity(session_id, fence.now)
             size = info.size + sum(len(event.state) for event in stored_events)
-            length = info.length + len(stored_events)
-            self._infos[session_id] = LogInfo(info.header, length, False, size)
+            self._infos[session_id] = info._replace(size=size)
 
     def info(self, session_id: str) -> LogInfo:
         with self._lock(session_id):
             if session_id not in self._infos:
                 raise NotFoundError(f"session {session_id} has no log")
-            return self._infos[session_id]
+            header, _, sealed, size, _ = self._infos[session_id]
+            return LogInfo(header, self.version(session_id), sealed, size)
 
     def seal(self, session_id: str, length: int) -> None:
         with self._lock(session_id):

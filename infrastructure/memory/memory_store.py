@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from copy import copy
-from threading import Lock, RLock
 from uuid import uuid4
-from weakref import WeakValueDictionary
 
+from kcode_session_history.application.lock_table import LockTable
 from kcode_session_history.application.ports.store import Store
 from kcode_session_history.application.ports.streams import Fence
 from kcode_session_history.domain.chatend.identifiers import EventId
@@ -23,6 +22,8 @@ class MemoryStore(Store):
     logs: MemoryLogs
     journals: MemoryJournals
     objects: MemoryObjects
+    receipts: MemoryReceipts
+    catalog: MemoryCatalog
 
     def __init__(self) -> None:
         self.read_only = False
@@ -32,8 +33,7 @@ class MemoryStore(Store):
         self.receipts = MemoryReceipts()
         self.archive = MemoryArchive()
         self.catalog = MemoryCatalog()
-        self._locks: WeakValueDictionary[str, RLock] = WeakValueDictionary()
-        self._locks_lock = Lock()
+        self._locks = LockTable()
         self._alive: set[str] = set()
         self._name = uuid4().hex
 
@@ -44,8 +44,7 @@ class MemoryStore(Store):
         return other
 
     def lock(self, session_id: str) -> AbstractContextManager[object]:
-        with self._locks_lock:
-            return self._locks.setdefault(session_id, RLock())
+        return self._locks(session_id)
 
     def named_lock(self, name: str) -> AbstractContextManager[object]:
         return self.lock(f"/{name}")
@@ -69,6 +68,12 @@ class MemoryStore(Store):
 
     def session_ids(self) -> Collection[str]:
         return self.logs.session_ids() | self.journals.session_ids()
+
+    def after_fork(self) -> None:
+        self._locks.reset()
+        self._name = uuid4().hex
+        for part in (self.logs, self.journals, self.receipts, self.catalog):
+            part.after_fork()
 
     def close(self) -> None:
         self._alive.discard(self._name)

@@ -21,7 +21,6 @@ _MALFORMED = (
 
 _OUR_DEFAULTS = {"schema": "session_history", "pool_size": "10"}
 _LIBPQ_DEFAULTS = {
-    "fallback_application_name": "session-history",
     # A call to a server that has vanished fails after 25 s, not after the system's two hours.
     "keepalives_idle": "10",
     "keepalives_interval": "5",

@@ -1,4 +1,4 @@
-"""A pool that opens connections on demand and then keeps them.
+"""A pool that opens connections on demand, and closes them again when they have been idle.
 
 We do not use `psycopg_pool`. It connects in the background, so a wrong password or a stopped server
 shows up only as a timeout, and it needs a round trip to detect a dead connection.
@@ -6,9 +6,11 @@ shows up only as a timeout, and it needs a round trip to detect a dead connectio
 
 import os
 import select
+import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from threading import Condition, Event, RLock, Thread
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -16,12 +18,19 @@ import psycopg
 from psycopg.pq import Format, TransactionStatus
 from psycopg.rows import DictRow, dict_row, tuple_row
 
+from kcode_session_history.application.interruptions import this_thread
 from kcode_session_history.domain.errors import ConflictError, StorageError
 from kcode_session_history.infrastructure.postgres.location import Location
 
 WAIT_SECONDS = 30
+IDLE_SECONDS = 10.0
+"""How long an idle connection is kept."""
+POOLER_IDLE_SECONDS = 0.5
+"""The same behind a pooler, where connecting is cheap and others wait for the server's."""
 
 _SETTINGS = """
+    SELECT set_config('application_name', 'session-history', false)
+        WHERE current_setting('application_name') = '';
     SET default_transaction_isolation = 'read committed';
     SELECT set_config('synchronous_commit', 'on', false)
         WHERE current_setting('synchronous_commit') = 'off';
@@ -29,8 +38,6 @@ _SETTINGS = """
     -- The server drops a host that has vanished, and with it its claims and locks, after 25 s.
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
     SET tcp_user_timeout = 25000;
-    SELECT set_config('idle_session_timeout', '0', false)
-        WHERE current_setting('idle_session_timeout', true) <> '0';
 
     -- Every query has an index. Force its use: a plan made for a small table is kept as it grows.
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off;
@@ -54,10 +61,12 @@ class Connection(psycopg.Connection[DictRow]):
     """Serves `eventsourcing`'s queries with `cursor()`, and ours with the one cursor `raw`."""
 
     raw: psycopg.RawCursor[tuple[Any, ...]]
+    idle_since = 0.0
     _incoming: "select.poll"
 
     @classmethod
-    def to(cls, location: Location, *, read_only: bool) -> Self:
+    def to(cls, location: Location) -> Self:
+        """Connect, and change no setting."""
         try:
             self = cls.connect(
                 autocommit=True,
@@ -74,11 +83,6 @@ class Connection(psycopg.Connection[DictRow]):
         self.raw = psycopg.RawCursor(self, row_factory=tuple_row)
         self._incoming = select.poll()
         self._incoming.register(self.fileno(), select.POLLIN)
-        try:
-            self.script(f"{_SETTINGS} SET default_transaction_read_only = {read_only}")
-        except BaseException:
-            self.close()
-            raise
         return self
 
     def script(self, statements: str) -> None:
@@ -95,61 +99,143 @@ class Connection(psycopg.Connection[DictRow]):
         return idle and not self._incoming.poll(0)
 
 
+class Loan:
+    """Borrows a connection for a block, and turns psycopg's errors into ours."""
+
+    __slots__ = ("_held", "_pool", "connection")
+
+    def __init__(self, pool: "Pool") -> None:
+        self._pool, self._held = pool, this_thread.held
+        self.connection: Connection | None = None
+
+    def __enter__(self) -> Connection:
+        self._held[self] = self
+        try:
+            return self._pool.lend(self)
+        except BaseException:
+            self.release()
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.release()
+        if isinstance(error, psycopg.Error):
+            raise storage_error(error) from error
+
+    def release(self) -> None:
+        """Give the connection back."""
+        self._pool.take_back(self)
+        self._held.pop(self, None)
+
+
 class Pool:
     """Lends out up to `pool_size` connections."""
 
     def __init__(self, location: Location, *, read_only: bool) -> None:
         self._location = location
-        self._read_only = read_only
-        self._closed = False
+        # A writer leaves the administrator's choice as it is.
+        self._settings = _SETTINGS + "SET default_transaction_read_only = on;" * read_only
+        self._closed = Event()
+        self.idle_seconds = IDLE_SECONDS
+        self.close_other_idle: Callable[[], bool] = lambda: False
+        """Closes an idle connection from outside the pool, and tells whether that is still open."""
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with no connections."""
         self._idle: deque[Connection] = deque()
-        self._permits: SimpleQueue[None] = SimpleQueue()
-        for _ in range(location.pool_size):
-            self._permits.put(None)
+        self._loans: set[Loan] = set()
+        self._lock = RLock()
+        self._freed = Condition(self._lock)
+        self._sweeper: Thread | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no connection is lent out."""
+        return not self._loans
 
     def connect(self) -> Connection:
         """Open a connection outside the pool. The caller must close it."""
-        if self._closed:
+        if self._closed.is_set():
             raise ConflictError("the session history is closed")
-        return Connection.to(self._location, read_only=self._read_only)
+        return self.set_up(Connection.to(self._location))
 
-    def take(self) -> Connection:
-        try:
-            self._permits.get(timeout=WAIT_SECONDS)
-        except Empty:
-            raise StorageError(
-                f"PostgreSQL: all {self._location.pool_size} connections stayed busy "
-                f"for {WAIT_SECONDS} s; raise pool_size in the URL"
-            ) from None
-        try:
-            while connection := self._pop():
-                if connection.is_ready:
-                    return connection
-                connection.close()
-            return self.connect()
-        except BaseException:
-            self._permits.put(None)
-            raise
+    def lend(self, loan: Loan) -> Connection:
+        """Give a loan its connection."""
+        with self._lock:
+            if not (self._has_room() or self._freed.wait_for(self._has_room, WAIT_SECONDS)):
+                raise StorageError(
+                    f"PostgreSQL: all {self._location.pool_size} connections stayed busy "
+                    f"for {WAIT_SECONDS} s; raise pool_size in the URL"
+                )
+            self._loans.add(loan)
+            while self._idle:
+                loan.connection = self._idle.pop()
+                if loan.connection.is_ready:
+                    return loan.connection
+                loan.connection.close()
+        loan.connection = self.connect()
+        return loan.connection
 
-    def give_back(self, connection: Connection) -> None:
-        if connection.pgconn.transaction_status == TransactionStatus.IDLE:
-            self._idle.append(connection)
-        else:
+    def take_back(self, loan: Loan) -> None:
+        """End a loan. A connection that is not idle is closed, which rolls its transaction back."""
+        connection = loan.connection
+        if (
+            connection
+            and (status := connection.pgconn.transaction_status) != TransactionStatus.IDLE
+        ):
+            if status == TransactionStatus.ACTIVE:  # It may be waiting for a lock.
+                with suppress(psycopg.Error):
+                    connection.cancel_safe(timeout=1)
             connection.close()
-        self._permits.put(None)
-        if self._closed:
-            self.close()
+        with self._lock:
+            self._freed.notify()
+            self._loans.discard(loan)
+            loan.connection = None
+            if connection and not connection.closed:
+                self.keep(connection)
+
+    def keep(self, connection: Connection) -> None:
+        """Keep an idle connection for the next loan."""
+        with self._lock:
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
+            if self._closed.is_set():
+                self.close()
+            elif self._sweeper is None:
+                sweeper = Thread(target=self._sweep, name="session-history-pool", daemon=True)
+                sweeper.start()
+                self._sweeper = sweeper
 
     def close(self) -> None:
-        self._closed = True
-        while connection := self._pop():
-            connection.close()
+        self._closed.set()
+        self._close_idle(since=float("inf"))
 
-    def _pop(self) -> Connection | None:
+    def set_up(self, connection: Connection) -> Connection:
+        """Give a new connection our settings. If that fails, it is closed."""
         try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+            connection.script(self._settings)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _has_room(self) -> bool:
+        return len(self._loans) < self._location.pool_size
+
+    def _close_idle(self, since: float) -> None:
+        with self._lock:
+            while self._idle and self._idle[0].idle_since <= since:
+                self._idle.popleft().close()
+
+    def _sweep(self) -> None:
+        """Close idle connections, for as long as any is open."""
+        while not self._closed.wait(self.idle_seconds / 2):
+            self._close_idle(since=time.monotonic() - self.idle_seconds)
+            has_other = self.close_other_idle()
+            with self._lock:
+                if not (self._idle or self._loans or has_other):
+                    self._sweeper = None
+                    return
 
 
 _connections: WeakSet[Connection] = WeakSet()

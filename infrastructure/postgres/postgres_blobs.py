@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
+from tempfile import SpooledTemporaryFile
 from typing import NamedTuple
 from uuid import UUID, uuid4
 
@@ -18,8 +19,11 @@ from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.checks import require_id
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError
 from kcode_session_history.infrastructure.checksums import verified
+from kcode_session_history.infrastructure.files.operations import storage_error
 from kcode_session_history.infrastructure.postgres.database import Database
 from kcode_session_history.infrastructure.postgres.schema import stored_text
+
+_SPOOL_BYTES = 4 * CHUNK_BYTES
 
 _PLACE = """
     WITH left_over AS (
@@ -51,6 +55,19 @@ def _write(database: Database, pieces: Iterable[bytes]) -> _Blob:
         size += len(chunk)
         database.run("INSERT INTO {schema}.chunks VALUES ($1, $2, $3)", blob, number, chunk)
     return _Blob(blob, size, hasher.digest())
+
+
+@contextmanager
+def _spooled(chunks: Iterable[bytes]) -> Iterator[Iterator[bytes]]:
+    """Read a source to its end first, so that a slow one holds no connection."""
+    with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+        try:
+            for chunk in chunks:
+                spool.write(chunk)
+            spool.seek(0)
+        except OSError as error:
+            raise storage_error(error) from error
+        yield iter(lambda: spool.read(CHUNK_BYTES), b"")
 
 
 def _rechunk(pieces: Iterable[bytes]) -> Iterator[bytearray]:
@@ -101,8 +118,8 @@ class PostgresObjects:
     def stage(
         self, session_id: str, chunks: Iterable[bytes], file_name: str, media_type: str
     ) -> Iterator[StagedObject]:
-        with self._database.atomic():
-            blob = _write(self._database, chunks)
+        with _spooled(chunks) as ready, self._database.atomic():
+            blob = _write(self._database, ready)
             staged = _StagedRows(self._database, session_id, media_type, blob, blob.size)
             yield staged
             if not staged.placed:

@@ -16,6 +16,7 @@ from kcode_session_history.application.ports.streams import (
     LogHeader,
     LogInfo,
     Logs,
+    RewoundError,
 )
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
 from kcode_session_history.infrastructure.postgres.database import Database
@@ -128,11 +129,32 @@ class PostgresJournals(_CheckedRecorder, Journals):
         if not self.datastore.run(_APPEND_RECORDS, session_id, version, *_columns(stored_events)):
             raise IntegrityError(f"the journal of {session_id} is not at version {version}")
 
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        session_id = str(originator_id)
+        if gt and not (lte or desc or limit):
+            # Usually nothing is new, and this one cheap query is all that it takes.
+            if (version := self._version(session_id)) < gt:
+                raise RewoundError(session_id)
+            if version == gt:
+                return []
+        return super().select_events(session_id, gt=gt, lte=lte, desc=desc, limit=limit)
+
     def is_unchanged(self, session_id: str, version: int) -> bool:
+        return self._version(session_id) == version
+
+    def _version(self, session_id: str) -> int:
         query = (
             "SELECT max(originator_version) FROM {schema}.control_events WHERE originator_id = $1"
         )
-        return bool(self.datastore.value(query, session_id) == version)
+        return int(self.datastore.value(query, session_id) or 0)
 
     def replace(self, events: Sequence[StoredEvent]) -> None:
         with self.datastore.atomic():

@@ -50,7 +50,7 @@ class PostgresStore(Store):
         """Open a store. Unless it is read-only, make its tables if they are missing."""
         self.read_only = read_only
         self.database = database = Database(Location.parse(url), read_only=read_only)
-        self._presence = Presence(database)
+        self._presence = Presence(database, lambda: self.has_claims())
         self.logs = PostgresLogs(database, self._presence)
         self.journals = PostgresJournals(database)
         self.objects = PostgresObjects(database)
@@ -58,6 +58,7 @@ class PostgresStore(Store):
         self.archive = PostgresArchive(database)
         self.catalog = PostgresCatalog(database)
         try:
+            database.check_address()
             schema.prepare(database, create=not read_only)
         except BaseException:
             self.close()
@@ -97,6 +98,10 @@ class PostgresStore(Store):
 
     def check_receipts(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
         return self.receipts.check()
+
+    def after_fork(self) -> None:
+        self.database.reset()
+        self._presence.reset()
 
     def close(self) -> None:
         self.database.close()

@@ -3,8 +3,10 @@
 A process that loses that connection loses its claims, and continues under a new name.
 """
 
+import time
+from collections.abc import Callable
 from contextlib import closing, suppress
-from threading import Lock
+from threading import RLock
 from uuid import uuid4
 
 from kcode_session_history.domain.control.claims import Holder
@@ -12,15 +14,26 @@ from kcode_session_history.domain.errors import StorageError
 from kcode_session_history.infrastructure.postgres.database import Database
 from kcode_session_history.infrastructure.postgres.pool import Connection
 
+_STAY = """
+    SELECT set_config('idle_session_timeout', '0', false)
+    WHERE current_setting('idle_session_timeout', true) <> '0'
+"""
+
 
 class Presence:
     """Holds this store's claimant, and checks whether other claimants are alive."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, has_claims: Callable[[], bool]) -> None:
+        self._database, self._has_claims = database, has_claims
+        database.connections.close_other_idle = self._close_if_idle
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with no claimant."""
         self._name: str | None = None
         self._connection: Connection | None = None
-        self._lock = Lock()
+        self._last_needed = 0.0
+        self._lock = RLock()
 
     def claimant(self) -> str:
         # Get a connection before the lock: a thread waiting for it may hold the pool's last one.
@@ -28,16 +41,15 @@ class Presence:
             if self._name is None or self.holder(self._name) is not Holder.US:
                 self.close()
                 name, self._connection = uuid4().hex, self._database.connections.connect()
-                self._connection.script(f"SELECT pg_advisory_lock({self.lock_of(name)})")
+                self._connection.script(f"{_STAY}; SELECT pg_advisory_lock({self.lock_of(name)})")
                 self._name = name
+            self._last_needed = time.monotonic()
             return self._name
 
     def holder(self, claimant: str) -> Holder:
         if not self.is_alive(self.lock_of(claimant)):
             return Holder.DEAD
-        # A forked child has its parent's name, but not its connection.
-        ours = claimant == self._name and (connection := self._connection) and not connection.closed
-        return Holder.US if ours else Holder.ANOTHER
+        return Holder.US if claimant == self._name else Holder.ANOTHER
 
     def is_alive(self, lock: int) -> bool:
         # Use a shared lock, so that concurrent checks never mistake each other for the holder.
@@ -45,12 +57,24 @@ class Presence:
 
     def close(self) -> None:
         """End this claimant, and return only once other processes can see that it is dead."""
-        connection, self._connection, self._name = self._connection, None, None
-        if connection:
-            with closing(connection), suppress(StorageError):
-                if connection.is_ready:
-                    connection.script("SELECT pg_advisory_unlock_all()")
+        with self._lock:
+            self._name = None
+            if connection := self._connection:
+                with closing(connection), suppress(StorageError):
+                    if connection.is_ready:
+                        connection.script("SELECT pg_advisory_unlock_all()")
+                self._connection = None
 
     def lock_of(self, claimant: str) -> int:
         """Return the advisory lock that a claimant holds while it lives."""
         return self._database.lock_key("claimant", claimant)
+
+    def _close_if_idle(self) -> bool:
+        pool = self._database.connections
+        with self._lock:
+            # A transaction that is under way may be making a claim, or may fail to end one.
+            if self._has_claims():
+                self._last_needed = time.monotonic()
+            elif pool.is_idle and time.monotonic() - self._last_needed > pool.idle_seconds:
+                self.close()
+            return self._connection is not None

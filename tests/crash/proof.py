@@ -12,8 +12,10 @@ import re
 from collections import Counter
 from contextlib import suppress
 from itertools import count, pairwise
+from unittest.mock import patch
 
 from kcode_session_history import Phase, SessionHistoryError, StorageError
+from kcode_session_history.application.history import HistoryFacade
 from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.maintenance import FindingKind, verify
 from tests.crash.workflows import ROOT, connect
@@ -117,7 +119,8 @@ class Proof:
             return
         for acknowledged, point in self._distinct_moments():
             disk = self.workflow.disk()
-            peer = connect(disk, process=2)
+            with patch.object(HistoryFacade, "_recover"):
+                peer = connect(disk, process=2)
             observe(peer)
             disk.restore(point.disk)
             self._carry_on(disk, acknowledged, f"kill before {point.before}", peer)

@@ -20,11 +20,11 @@ SYNCS = {
     "file_archive: put > publish > sync_directory": ("finish", Proof.power_cuts),
     "file_archive: put > sync": ("finish", Proof.power_cuts),
     "file_journals: insert_events > append > sync": ("commands", Proof.power_cuts),
-    "file_journals: replace > write_whole > publish > sync_directory": (
+    "file_journals: _write_anew > write_whole > publish > sync_directory": (
         "start",
         Proof.power_cuts,
     ),
-    "file_journals: replace > write_whole > sync": ("compaction", Proof.power_cuts),
+    "file_journals: _write_anew > write_whole > sync": ("compaction", Proof.power_cuts),
     "operations: append > _cut_torn_tail > cut > sync": (
         "writes_after_torn_tails",
         Proof.power_cuts,

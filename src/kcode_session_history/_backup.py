@@ -1,0 +1,109 @@
+"""Backs a store up while others write to it.
+
+Each session is read under its lock, so it is whole. The receipts are read last: a session that
+completes meanwhile is then in one list or the other, and if it is in both, its receipt decides.
+"""
+
+import os
+import shutil
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from uuid import uuid4
+
+from kcode_session_history._transfer import (
+    CopyReport,
+    Progress,
+    SessionParts,
+    copy_archived,
+    copy_session,
+    sessions_in_progress,
+)
+from kcode_session_history.application.ports.store import Store
+from kcode_session_history.domain.control.state import Key
+from kcode_session_history.domain.errors import (
+    DAMAGE,
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+)
+from kcode_session_history.infrastructure.files.file_store import FileStore
+from kcode_session_history.infrastructure.files.operations import MissingFileError, translated
+from kcode_session_history.infrastructure.files.scratch import write_whole
+from kcode_session_history.wiring import is_url, open_store
+
+
+@dataclass(slots=True)
+class BackupReport(CopyReport):
+    """What a backup holds."""
+
+    damaged: dict[str, str] = field(default_factory=dict)
+    """What is wrong with each session that could not be read."""
+
+
+@translated
+def backup_store(
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    progress: Progress = lambda items, _label: items,
+) -> BackupReport:
+    """Copy a store that may be in use to a new directory, which appears only once it is whole.
+
+    It has every session that existed at the start, as it was at some moment since.
+    """
+    if is_url(target):
+        raise InvalidInputError("a backup goes to a directory; `copy` moves one into PostgreSQL")
+    path = os.path.abspath(target)
+    if os.path.lexists(path) and (not os.path.isdir(path) or os.listdir(path)):
+        raise ConflictError(f"{path} exists already; back up to a new directory")
+    partial = f"{os.path.realpath(path)}.partial-{uuid4().hex[:8]}"
+    with closing(open_store(source, read_only=True)) as old:
+        try:
+            with closing(FileStore.open(partial)) as new:
+                report = _fill(old, new, progress)
+            new.files.disk.rename(partial, os.path.realpath(path))
+        except BaseException:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+    new.files.sync_directory(os.path.dirname(partial))
+    return report
+
+
+def _fill(old: Store, new: FileStore, progress: Progress) -> BackupReport:
+    report, copied = BackupReport(), {}
+    for session_id in progress(sessions_in_progress(old), "Copying sessions"):
+        try:
+            parts = SessionParts.read(old, session_id)
+            if parts.header:
+                copy_session(old, new, session_id, parts)
+                copied[session_id] = len(parts.events), parts.objects()
+        except (*DAMAGE, NotFoundError) as error:
+            if not old.receipts.find(Key("session", session_id)):
+                report.damaged[session_id] = str(error)
+                _copy_as_it_is(old, new, session_id)
+    receipts = old.receipts.all()
+    for receipt in progress(receipts, "Copying receipts"):
+        try:
+            copy_archived(old, new, receipt, report)
+        except DAMAGE as error:
+            report.damaged[receipt.session_id or receipt.session_object_id] = str(error)
+        with new.lock(receipt.session_id or ""):
+            new.commit(receipt, copied.pop(receipt.session_id or "", (0, []))[1])
+    report.sessions, report.receipts = len(copied), len(receipts)
+    report.events = sum(events for events, _ in copied.values())
+    report.objects = sum(len(objects) for _, objects in copied.values())
+    return report
+
+
+def _copy_as_it_is(old: Store, new: FileStore, session_id: str) -> None:
+    """Copy the files of a damaged session, so that it can still be salvaged from the backup."""
+    if not isinstance(old, FileStore):
+        return
+    layout = old.layout
+    with old.lock(session_id):
+        found = layout.group(old.files.names(layout.sessions)).get(session_id)
+        objects = found.objects.values() if found else ()
+        for path in (layout.log(session_id), layout.journal(session_id), *objects):
+            with suppress(MissingFileError), old.files.open(path) as fd:
+                copy = os.path.join(new.layout.sessions, os.path.basename(path))
+                write_whole(new.files, new.layout.sessions, copy, old.files.chunks(fd))
