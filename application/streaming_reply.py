@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import copy_context
-from threading import Condition, Thread
+from threading import Condition, RLock, Thread
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel
 
 from kcode_session_history.application import logger
 from kcode_session_history.application.handle_lock import HandleLock
+from kcode_session_history.application.interruptions import interruptible, on_interruption
 from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
@@ -37,14 +38,18 @@ class StreamingReply:
         self._saved_pieces = 0
         self._is_open = False
         self._failure: Exception | None = None
-        self._changed = Condition()
+        self._mutex = RLock()
+        self._changed = Condition(self._mutex)
 
+    @interruptible
     def __enter__(self) -> Self:
         if self._started_at:
             raise ConflictError("a draft can be used only once; call streaming_reply() again")
         log = self._log
+        on_interruption(self._abandon)
         try:
-            with self._lock:
+            with self._lock.mutex:
+                self._lock.wait_to_write()
                 log.backend.require_writable()
                 self._started_at = log.commit(self._start, log.backend.clock_text())
             self._is_open = True
@@ -54,15 +59,14 @@ class StreamingReply:
                 target=run, args=[self._flush], name="session-history-reply", daemon=True
             ).start()
         except BaseException:
-            self._stop()
-            log.end_streaming(self)
+            self._end()
             raise
         return self
 
     def write(self, text: str) -> None:
         """Add text, which is durable within about 100 ms. An earlier failure is raised here."""
         text = require_text(text, "text")
-        with self._changed:
+        with self._mutex:
             self._require_open()
             if text:
                 self._pieces.append(text)
@@ -70,26 +74,32 @@ class StreamingReply:
             if self._failure:
                 raise self._failure
 
+    @interruptible
     def finish(self, messages: Iterable[object] | Mapping[str, Any] | BaseModel) -> list[BoxId]:
         """Put the provider's whole reply in the draft's place, and return its boxes."""
         self._require_open()
+        on_interruption(self._recover)
         items = require_messages(messages, self._format)
-        with self._lock:
+        with self._lock.mutex:
+            self._lock.wait_to_write()
             box_ids = self._commit(lambda draft: streamed_replies.end_reply(draft, items))
             self._stop()
         return box_ids
 
+    @interruptible
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        on_interruption(self._abandon)
         try:
-            if self._is_open:
+            # A forked child that leaves the block must not end its parent's reply.
+            if self._is_open and self in self._log.backend.streaming:
                 self._keep_text(error)
         finally:
-            self._stop()
-            self._log.end_streaming(self)
+            self._end()
 
     def _keep_text(self, error: BaseException | None) -> None:
         try:
-            with self._lock:
+            with self._lock.mutex:
+                self._lock.wait_to_write()
                 # Not from the log: a write that failed may have been stored all the same.
                 text = "".join(self._pieces)
                 self._commit(lambda draft: streamed_replies.keep_text(draft, text))
@@ -116,14 +126,15 @@ class StreamingReply:
     def _flush(self) -> None:
         try:
             while self._wait_for_text():
-                with self._lock:
+                with self._lock.mutex:
+                    self._lock.wait_to_write()
                     if self._is_open:
                         self._save_text()
         except Exception as error:
             self._failure = error
 
     def _wait_for_text(self) -> bool:
-        with self._changed:
+        with self._mutex:
             self._changed.wait_for(lambda: self._pieces[self._saved_pieces :] or not self._is_open)
             return not self._changed.wait_for(lambda: not self._is_open, _FLUSH_SECONDS)
 
@@ -150,8 +161,23 @@ class StreamingReply:
                 if log.length == length:
                     raise
 
+    def _recover(self) -> None:
+        with self._lock.mutex:
+            self._lock.require_open()
+            self._log.recover()
+            if self._log.ledger.view(StreamedText).started_at != self._started_at:
+                self._stop()
+
+    def _abandon(self) -> None:
+        self._end()
+        self._recover()
+
+    def _end(self) -> None:
+        self._stop()
+        self._log.end_streaming(self)
+
     def _stop(self) -> None:
-        with self._changed:
+        with self._mutex:
             self._is_open = False
             self._changed.notify()
 

@@ -17,9 +17,10 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYERS = ["domain", "application", "infrastructure"]
 OPTIONAL = ["agents", "fastapi", "hypothesis", "psycopg", "pydantic_ai", "pytest", "starlette"]
 PACKAGE = "src/kcode_session_history"
-OURS = {"kcode_session_history", "benchmarks", "examples", "tests"}
+OURS = {"stand_in", "kcode_session_history", "benchmarks", "examples", "tests"}
 # The extra that each part needs. The rest of the package may import only what is always installed.
 EXTRAS = {
+    "examples/coding_agent.py": "dev",
     f"{PACKAGE}/http": "http",
     f"{PACKAGE}/adapters/openai_agents": "openai-agents",
     f"{PACKAGE}/adapters/pydantic_ai": "pydantic-ai",

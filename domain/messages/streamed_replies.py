@@ -78,7 +78,14 @@ def repair(
     """Close what a crash left open. With no `is_streaming`, the session ends and nothing waits."""
     first = draft.next_id
     approvals.repair(draft, is_final=is_streaming is None)
+    keep_abandoned_text(draft, is_streaming)
+    return list(range(first, draft.next_id))
+
+
+def keep_abandoned_text(
+    draft: Draft, is_streaming: Callable[[ReplyStarted, EventId], bool] | None
+) -> None:
+    """Make a message of the streamed text, if its writer is no longer at work."""
     streamed = draft.view(StreamedText)
     if streamed.start and not (is_streaming and is_streaming(streamed.start, streamed.started_at)):
         keep_text(draft)
-    return list(range(first, draft.next_id))

@@ -1,6 +1,7 @@
 """Turns a box into the message that it stands for."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import product
 from typing import cast
 
@@ -10,6 +11,7 @@ from kcode_session_history.domain.chatend.events import BoxCreated, PendingKind
 from kcode_session_history.domain.chatend.identifiers import BoxId, PendingId
 from kcode_session_history.domain.chatend.ledger import Box, Ledger
 from kcode_session_history.domain.chatend.projection import hydrated_body
+from kcode_session_history.domain.errors import NotFoundError
 from kcode_session_history.domain.messages import cutting, media, packing
 from kcode_session_history.domain.messages.entries import Entry, Message, Words
 from kcode_session_history.domain.messages.formats import dialects
@@ -46,7 +48,8 @@ def entry_of(ledger: Ledger, box: Box, body: str | None) -> Entry:
     """Return a box as a message: whole, or with a short body in place of its content."""
     entry = message_of(ledger, box, body)
     if entry is not None:
-        return entry
+        is_lost = entry.has_media and _has_lost_media(ledger, box)
+        return entry.shortened(hydrated_body(box)) if is_lost else entry
     owner = box.owner.kind
     role, heading = (
         _ROLES.get(owner, "user"),
@@ -106,6 +109,15 @@ def _read(box_id: BoxId, content: BoxContent, text: str) -> Entry | None:
     if media.KEY in content.metadata:
         edited = media.with_placeholders(edited, content)
     return Message.of(box_id, edited, format)
+
+
+def _has_lost_media(ledger: Ledger, box: Box) -> bool:
+    """Tell whether `salvage` has emptied an object. A provider would refuse its message."""
+    with suppress(NotFoundError):  # Reading the media raises it again.
+        for name, *_ in media.references(first_content(ledger, box)):
+            if ledger.objects and ledger.objects.describe(name)[1] == 0:
+                return True
+    return False
 
 
 def _named_images(ledger: Ledger, box: Box) -> list[Part]:

@@ -5,6 +5,7 @@ from hashlib import sha256
 from typing import TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from kcode_session_history.application.ports.catalog import Listing, Position
 from kcode_session_history.domain.checks import require_record_size, unreadable
@@ -239,7 +240,7 @@ def _hashed(key: Key) -> bytes:
 
 
 def _encode(record: Record) -> bytes:
-    return record.model_dump_json().encode()
+    return to_json(record)
 
 
 def _decode(kind: type[R], stored: bytes) -> R:

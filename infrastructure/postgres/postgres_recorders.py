@@ -16,6 +16,7 @@ from kcode_session_history.application.ports.streams import (
     LogHeader,
     LogInfo,
     Logs,
+    RewoundError,
 )
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
 from kcode_session_history.infrastructure.postgres.database import Database
@@ -78,6 +79,12 @@ _APPEND_RECORDS = """
         WHERE originator_id = $1
     )
 """
+# The driver would copy a large record several times to put it into an array.
+_APPEND_RECORD = (
+    _APPEND_RECORDS.replace("$3::text[]", "ARRAY[$3::text]")
+    .replace("$4::bytea[]", "ARRAY[$4::bytea]")
+    .replace("$5::bytea[]", "ARRAY[$5::bytea]")
+)
 
 
 class _CheckedRecorder(PostgresAggregateRecorder):
@@ -125,14 +132,38 @@ class PostgresJournals(_CheckedRecorder, Journals):
         if not stored_events:
             return
         session_id, version = _start_of(stored_events)
-        if not self.datastore.run(_APPEND_RECORDS, session_id, version, *_columns(stored_events)):
+        statement, values = _APPEND_RECORDS, list[object](columns := _columns(stored_events))
+        if len(stored_events) == 1:
+            statement, values = _APPEND_RECORD, [column[0] for column in columns]
+        if not self.datastore.run(statement, session_id, version, *values):
             raise IntegrityError(f"the journal of {session_id} is not at version {version}")
 
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        session_id = str(originator_id)
+        if gt and not (lte or desc or limit):
+            # Usually nothing is new, and this one cheap query is all that it takes.
+            if (version := self._version(session_id)) < gt:
+                raise RewoundError(session_id)
+            if version == gt:
+                return []
+        return super().select_events(session_id, gt=gt, lte=lte, desc=desc, limit=limit)
+
     def is_unchanged(self, session_id: str, version: int) -> bool:
+        return self._version(session_id) == version
+
+    def _version(self, session_id: str) -> int:
         query = (
             "SELECT max(originator_version) FROM {schema}.control_events WHERE originator_id = $1"
         )
-        return bool(self.datastore.value(query, session_id) == version)
+        return int(self.datastore.value(query, session_id) or 0)
 
     def replace(self, events: Sequence[StoredEvent]) -> None:
         with self.datastore.atomic():

@@ -15,6 +15,7 @@ from kcode_session_history.application.ports.streams import (
     LogHeader,
     LogInfo,
     Logs,
+    RewoundError,
 )
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.receipts import keys_of
@@ -43,6 +44,7 @@ __all__ = [
     "Objects",
     "Position",
     "Receipts",
+    "RewoundError",
     "StagedObject",
     "Store",
     "StoredEvent",

@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from tests.context.support import ANTHROPIC, call, eventually, result, said, screenshot, user
+from tests.context.support import ANTHROPIC, call, result, said, screenshot, user
+from tests.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 RUST_KINDS = {

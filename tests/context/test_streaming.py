@@ -27,12 +27,12 @@ from tests.context.support import (
     RESPONSES,
     SIZE,
     call,
-    eventually,
     log_bytes,
     refreshed,
     said,
     user,
 )
+from tests.waiting import eventually
 
 QUESTION = user("When is high tide?")
 

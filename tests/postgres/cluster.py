@@ -21,6 +21,8 @@ class NoPostgresError(Exception):
 
 def find_programs():
     """Give the directory of `initdb` and `pg_ctl`. Debian keeps it off the path."""
+    if chosen := os.environ.get("POSTGRES_PROGRAMS"):
+        return Path(chosen)
     debian = Path("/usr/lib/postgresql").glob("*/bin/initdb")
     initdb = max(debian, key=lambda path: float(path.parts[-3]), default=shutil.which("initdb"))
     if initdb is None:

@@ -6,6 +6,7 @@ on, so every process finds the same one. When a session has ended, the next writ
 Adapters are made for each request, so the open handles belong to the history and not to them.
 """
 
+import os
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
@@ -51,6 +52,15 @@ _handles: WeakKeyDictionary[SessionHistory, OrderedDict[str, _Handle]] = WeakKey
 _handles_lock = Lock()
 _held: ContextVar[Lock] = ContextVar("held")
 """The lock of the conversation that the running call acts on."""
+
+
+def _forget_handles() -> None:
+    """Start afresh in a forked child, where another thread may have held any of these locks."""
+    global _handles, _handles_lock
+    _handles, _handles_lock = WeakKeyDictionary(), Lock()
+
+
+os.register_at_fork(after_in_child=_forget_handles)
 
 
 class ConversationSessions:
