@@ -36,6 +36,7 @@ class Backend:
         rules: Rules,
         pricing: Pricing,
         archive: Archive,
+        snapshots: bool = True,
     ) -> None:
         self.store = store
         self.codecs = codecs
@@ -49,12 +50,13 @@ class Backend:
         self.pricing = pricing
         self.archive = archive
         self.closed = False
-        self._ids = ids
+        self._ids, self._uses_snapshots = ids, snapshots
         self.reset()
 
     def reset(self) -> None:
         """Join the streams to the store's recorders, with no reply being streamed."""
-        self.log = EventStream(self.codecs.log, self.store.logs)
+        recorder = self.store.snapshots if self._uses_snapshots else None
+        self.snapshots = EventStream(self.codecs.snapshot, recorder) if recorder else None
         self.journal = EventStream(self.codecs.journal, self.store.journals)
         self.streaming: dict[object, tuple[str, int, Claim | None]] = {}
         """Each reply that this history is streaming: its session, first event and claim."""

@@ -88,7 +88,7 @@ class Batch(EventWriter):
     def _first_state(self) -> Ledger:
         log = self._log
         log.backend.require_open()
-        if self._id is not None and self._id in (batches := log.ledger.view(WrittenBatches)).starts:
+        if self._id is not None and (batches := log.ledger.view(WrittenBatches)).start_of(self._id):
             self._is_repeat = True
             return batches.before(self._id)
         # The calls hand out IDs, so an upload cannot be taken in later, as a single call would.

@@ -157,6 +157,7 @@ class HistoryFacade:
             except (StorageError, InvalidInputError) as error:
                 # A full disk must not keep the store from opening: the journal is still whole.
                 logger.warning("the journal of %s was not compacted: %s", session_id, error)
+        self._backend.store.recovered()
 
     @interruptible
     def _close(self, error: BaseException | None) -> None:
@@ -164,6 +165,7 @@ class HistoryFacade:
         try:
             if not self._backend.closed:
                 claims.close()
+                self._logs.save_snapshots()
                 for claim in list(claims.by_session.values()):
                     with suppress(ConflictError, NotFoundError):
                         self._work.give_back(claim, why)

@@ -13,6 +13,8 @@ from inspect import isfunction
 from threading import RLock, local
 from typing import Any, ParamSpec, Protocol, TypeVar
 
+from pydantic_core import PydanticSerializationError
+
 from kcode_session_history.domain.errors import DAMAGE, SessionHistoryError, StorageError
 
 P = ParamSpec("P")
@@ -67,11 +69,13 @@ def interruptible(
             return result
         except BaseException as error:
             thread.repairs, is_ours = outer, isinstance(error, SessionHistoryError)
-            if is_ours and (isinstance(error, DAMAGE) or not isinstance(error, StorageError)):
+            if is_ours and not _is_failure_of_store(error):
                 raise
             own = [lambda: recover(args[0])] if recover and not is_ours else []
             thread.unfinished = depth, [*repairs, *own]
             _clean_up()
+            if isinstance(error, PydanticSerializationError) and (original := _rebuilt(error)):
+                raise original from None
             raise
 
     return call
@@ -110,6 +114,22 @@ class Holding:
             with suppress(RuntimeError):  # It was listed, but not taken.
                 self._lock.release()
             del self._held[self._lock]
+
+
+def _is_failure_of_store(error: BaseException) -> bool:
+    """Tell whether the store failed in mid-call. A refusal or damage leaves nothing half done."""
+    return isinstance(error, StorageError) and not isinstance(error, DAMAGE)
+
+
+def _rebuilt(error: PydanticSerializationError) -> BaseException | None:
+    """Rebuild an exception that landed in pydantic's JSON writer, which keeps only its words."""
+    name, _, message = str(error).removeprefix("Error serializing to JSON: ").partition(": ")
+    kinds = [BaseException]
+    for kind in kinds:
+        if kind.__qualname__ == name:
+            return kind.__new__(kind, *filter(None, [message]))
+        kinds += type.__subclasses__(kind)
+    return None
 
 
 def _clean_up() -> None:

@@ -109,7 +109,7 @@ class Session(EventWriter):
             return ObjectStream(lambda: log.read(pending_id), log.describe(pending_id))
 
     def seal(self) -> None:
-        """End the log. It is refused while a tool call is open or an object is damaged."""
+        """End the log. An open tool call, an open draft or a damaged object refuses that."""
         with self._lock.mutex:
             log = self._for_writing()
             log.seal()

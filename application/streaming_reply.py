@@ -13,7 +13,7 @@ from kcode_session_history.application.interruptions import interruptible, on_in
 from kcode_session_history.application.repositories.stored_log import StoredLog
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
-from kcode_session_history.domain.checks import require_text
+from kcode_session_history.domain.checks import require_list, require_text
 from kcode_session_history.domain.errors import ConflictError, SessionHistoryError
 from kcode_session_history.domain.messages import streamed_replies
 from kcode_session_history.domain.messages.adding import require_messages
@@ -75,14 +75,23 @@ class StreamingReply:
                 raise self._failure
 
     @interruptible
-    def finish(self, messages: Iterable[object] | Mapping[str, Any] | BaseModel) -> list[BoxId]:
-        """Put the provider's whole reply in the draft's place, and return its boxes."""
+    def finish(
+        self,
+        messages: Iterable[object] | Mapping[str, Any] | BaseModel,
+        *,
+        needs_approval: Iterable[str] = (),
+    ) -> list[BoxId]:
+        """Put the provider's whole reply in the draft's place, and return its boxes.
+
+        Its calls to the tools named in `needs_approval` await approval, as of the same write.
+        """
         self._require_open()
         on_interruption(self._recover)
         items = require_messages(messages, self._format)
+        tools = require_list(needs_approval, "needs_approval")
         with self._lock.mutex:
             self._lock.wait_to_write()
-            box_ids = self._commit(lambda draft: streamed_replies.end_reply(draft, items))
+            box_ids = self._commit(lambda draft: streamed_replies.end_reply(draft, items, tools))
             self._stop()
         return box_ids
 
@@ -162,6 +171,7 @@ class StreamingReply:
                     raise
 
     def _recover(self) -> None:
+        """Catch up after an interruption, and stop if the reply turns out to have ended."""
         with self._lock.mutex:
             self._lock.require_open()
             self._log.recover()
@@ -169,14 +179,17 @@ class StreamingReply:
                 self._stop()
 
     def _abandon(self) -> None:
+        """Give up after an interruption. Repair will keep the text."""
         self._end()
         self._recover()
 
     def _end(self) -> None:
+        """Stop, and no longer count as the live writer."""
         self._stop()
         self._log.end_streaming(self)
 
     def _stop(self) -> None:
+        """Take no more text, and let the thread end."""
         with self._mutex:
             self._is_open = False
             self._changed.notify()

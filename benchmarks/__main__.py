@@ -1,5 +1,6 @@
 """Runs the benchmarks and prints a Markdown table: `make bench ARGS="--large appends"`."""
 
+import gc
 import pkgutil
 import tempfile
 from importlib import import_module
@@ -24,6 +25,7 @@ for module in pkgutil.iter_modules(benchmarks.__path__):
 def main(names, large, directory, publish):
     """Run the named suites, or all of them."""
     results = {}
+    gc.freeze()  # The peers' modules would make each full collection take a quarter of a second.
     click.echo(report.HEADING)
     for name in names or SUITES:
         with tempfile.TemporaryDirectory(prefix=".bench-", dir=directory) as scratch:

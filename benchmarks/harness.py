@@ -15,14 +15,14 @@ def suite(function):
     return function
 
 
-def race(contenders, *, rounds=9, calls=5, prepare=None):
-    """Give each contender's median seconds for a call. They take turns, so noise hits all alike."""
+def race(contenders, *, rounds=9, calls=5, prepare=None, average=statistics.median):
+    """Return each contender's seconds for a call. They take turns, so noise hits all alike."""
     samples = defaultdict(list)
     for round_number in range(rounds + 1):
         if prepare:
             prepare()
         for name, call in contenders.items():
-            if calls == 1:
+            if calls == 1 or average is statistics.fmean:
                 gc.collect()  # one contender's garbage is not the next one's cost
             for _ in range(calls):
                 start = time.perf_counter()
@@ -31,7 +31,7 @@ def race(contenders, *, rounds=9, calls=5, prepare=None):
                 del result
                 if round_number:  # the first round warms up
                     samples[name].append(elapsed)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: average(times) for name, times in samples.items()}
 
 
 def format_time(amount, unit):

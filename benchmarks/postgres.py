@@ -3,15 +3,19 @@
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
+from uuid import uuid4
 
 import click
 import psycopg
 from agents.extensions.memory import SQLAlchemySession
 
+from benchmarks import agent
+from benchmarks.agent import ANTHROPIC, Script
 from benchmarks.catalog import store_rows
 from benchmarks.harness import Row, beside_peers, race, suite
 from benchmarks.headline import reopen, request, turn, with_text
 from benchmarks.peers import run, sdk_turn
+from benchmarks.turns import ours, race_turns
 from benchmarks.workloads import add_sessions, conversation, items, texts
 from kcode_session_history import SessionHistory
 from kcode_session_history.chatend import BoxOwner
@@ -63,6 +67,29 @@ def conversation_rows(history, url, server, size):
     run(peer.engine.dispose())
 
 
+def real_turn_rows(url, server, size):
+    def contenders(stack, cold):
+        session_id, script = uuid4().hex, Script(ANTHROPIC)
+        peer = SQLAlchemySession.from_url(session_id, url=peer_url, create_tables=True)
+        stack.callback(lambda: run(peer.engine.dispose()))
+        stack.callback(lambda: run(peer.clear_session()))
+        run(peer.add_items(script.conversation(size)))
+
+        async def theirs():
+            session = SQLAlchemySession.from_url(session_id, url=peer_url) if cold else peer
+            await agent.sdk_turn(session, script)
+            if cold:
+                await session.engine.dispose()
+
+        return {"ours": ours(stack, url, ANTHROPIC, size, cold=cold), PEER: lambda: run(theirs())}
+
+    peer_url = server.replace("postgresql://", "postgresql+asyncpg://")
+    for name, cold in (("real turn", False), ("cold turn", True)):
+        times = race_turns(partial(contenders, cold=cold), size, PEER, rounds=5)
+        label = f"PostgreSQL {name}, Anthropic, {size:,} messages"
+        yield from beside_peers(label, times, {PEER: (1.2, 2)})
+
+
 def multiply_sessions(server, url, copies):
     """Copy each session's rows under other IDs, as older sessions. The API would take minutes."""
     schema = url.rpartition("schema=")[2]
@@ -97,6 +124,9 @@ def postgres(directory, scale):
         yield append_row(histories[100], server)
         for size in (1000 * scale, 10_000 * scale):
             yield from conversation_rows(histories[100], urls[100], server, size)
+        with scratch_schema(server) as url:
+            for size in (100, 1000, 10_000):
+                yield from real_turn_rows(url, server, size * scale)
         ids = {size: add_sessions(history, 100)[0] for size, history in histories.items()}
         multiply_sessions(server, urls[large], large // 100 - 1)
         yield from store_rows(" on PostgreSQL", histories, ids)

@@ -23,13 +23,12 @@ def publish(results):
         table = "\n".join([f"<!-- {name} -->", HEADING, *map(line, rows), ""])
         text = re.sub(rf"<!-- {name} -->\n(\|.*\n)*", lambda _, table=table: table, text)
     page.write_text(text)
-    if "conversations" in results:
-        (DOCS / "images" / "speed.svg").write_text(chart(results["conversations"]))
+    if "turns" in results and "cold_turns" in results:
+        (DOCS / "images" / "speed.svg").write_text(chart(results["turns"] + results["cold_turns"]))
 
 
 def chart(rows):
     """Draw a bar for each row, from 1x, on a logarithmic axis."""
-    rows = sorted(rows, key=lambda row: row.name.split(",")[0], reverse=True)
     height = 22 * len(rows) + 60
 
     def x(ratio):
@@ -41,7 +40,7 @@ def chart(rows):
         '<rect width="100%" height="100%" fill="white"/>',
         '<text x="12" y="20" font-weight="bold">How many times as fast as each peer</text>',
     ]
-    for tick in (0.5, 1, 2, 10, 100):
+    for tick in (1, 2, 10, 100):
         parts.append(f'<path d="M{x(tick)} 30V{height - 24}" stroke="#ccc"/>')
         parts.append(f'<text x="{x(tick)}" y="{height - 8}" text-anchor="middle">{tick}x</text>')
     for index, row in enumerate(rows):

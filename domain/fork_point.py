@@ -12,10 +12,10 @@ from kcode_session_history.domain.chatend.events import (
     box_named_in,
 )
 from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.chatend.tool_calls import MESSAGE_TOOL
 from kcode_session_history.domain.chatend.views.written_batches import BatchEnded
 from kcode_session_history.domain.control.records import Phase, SessionRecord
 from kcode_session_history.domain.messages import media
-from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE
 
 _INGRESS_MARKS = (SourceTerminated, HistoryIngressStarted)
 
@@ -39,7 +39,7 @@ def _last_object(event: Event) -> EventId:
 def _follows_on(event: Event) -> bool:
     """Tell whether an event is a message's tool event, or the end of its batch."""
     kind = event.kind
-    if isinstance(kind, ToolInvoked | ToolCompleted) and kind.tool_instance == TOOL_INSTANCE:
+    if isinstance(kind, ToolInvoked | ToolCompleted) and kind.tool_instance == MESSAGE_TOOL:
         pointer = kind.arguments if isinstance(kind, ToolInvoked) else kind.outcome
         return box_named_in(pointer) is not None
     batch = BatchEnded.found_in(kind)

@@ -188,6 +188,7 @@ class ToolCallMachine(StateMachine):
 
     request_approval = awaiting_approval.from_(running, awaiting_approval)
     approve = approved.from_(awaiting_approval, approved)
+    edit_arguments = approved.to(awaiting_approval)
     deny = closed.from_(awaiting_approval, approved)
     start = running.from_(approved, running)
     add_result = closed.from_(running, approved)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from operator import eq, is_
-from typing import Annotated, Any, Self, TypeVar, cast, dataclass_transform, get_args
+from typing import Annotated, Any, ParamSpec, Self, TypeVar, cast, dataclass_transform, get_args
 
 from pydantic import (
     ConfigDict,
@@ -20,6 +20,7 @@ from pydantic_core import CoreSchema, core_schema
 
 from kcode_session_history.domain.json_values import FrozenList, freeze, freeze_parsed
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_COUNT = 2**64 - 1
@@ -71,20 +72,20 @@ class Value:
         return self
 
 
-def unchecked(kind: type[T]) -> Callable[..., T]:
-    """Return a fast constructor that takes every field in order and validates none.
+def unchecked(kind: Callable[P, T]) -> Callable[P, T]:
+    """Return a constructor with a value's own signature. It needs every field, and checks none.
 
     Use it on hot paths, with values that are already valid. Setting a frozen class's fields is
     slow, so it fills a mutable twin with the same layout and then changes the instance's class.
     """
     names = [field.name for field in fields(cast(Any, kind))]
-    twin = type("Twin", kind.__bases__, {"__slots__": names})
+    twin = type("Twin", cast(type, kind).__bases__, {"__slots__": names})
     # Generate the code, as `dataclasses` does, because a loop would take twice as long.
     steps = ["built = twin()", *(f"built.{name} = {name}" for name in names)]
     source = f"def build({', '.join(names)}): {'; '.join(steps)}; built.__class__ = _kind"
     scope: dict[str, Any] = {"twin": twin, "_kind": kind}
     exec(f"{source}; return built", scope)
-    return cast(Callable[..., T], scope["build"])
+    return cast(Callable[P, T], scope["build"])
 
 
 def omitted_when(default: Any, **options: Any) -> Any:

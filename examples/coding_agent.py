@@ -44,8 +44,7 @@ def work(history: SessionHistory, session: Session, provider: "Provider", tools:
     session.repair_unfinished_tools()  # The last process may have been killed.
     while True:
         for call in session.state.tool_calls():
-            if call.name in NEEDS_APPROVAL and call.status != "approved":
-                session.request_approval(call.id)
+            if call.status == "awaiting_approval":
                 continue
             session.start_tool_call(call.id)  # After a crash, it will not be run again.
             output = session.state.recall(call.arguments) if call.name == "recall" else tools(call)
@@ -63,7 +62,7 @@ def work(history: SessionHistory, session: Session, provider: "Provider", tools:
                 if history.pending_stop(session.id):
                     return  # The text so far becomes the reply.
             reply = provider.reply_of(stream)
-            draft.finish(reply)
+            draft.finish(reply, needs_approval=NEEDS_APPROVAL)
         session.record_usage(reply)
         if not session.state.tool_calls():
             return

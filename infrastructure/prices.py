@@ -1,20 +1,41 @@
-"""List prices, from the table that ships with `genai-prices`. Nothing is ever fetched."""
+"""List prices, from the table that ships with `genai-prices`. Nothing is ever fetched.
+
+Asking the library takes longer than a synced write. So it is asked what one of each kind of token
+costs, and those rates are kept. It is imported on first use, which takes a tenth of a second.
+"""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal
+from functools import lru_cache
+from operator import mul
+from typing import Any, TypeAlias
 
 from kcode_session_history.domain.chatend.cost import BilledPass, ProviderCostEstimate
 from kcode_session_history.domain.values import MAX_COUNT
 
+_Prices: TypeAlias = tuple[tuple[str, Decimal], ...]
+
 # Routers and frameworks name a model as in `openai/gpt-5` or `openai:gpt-5`.
 _PREFIXED = re.compile(r"(?P<provider>[\w-]+)[/:](?P<model>.+)")
+
+# What is billed, in the order of `_amounts`. The library's counts include their subsets.
+_UNITS = (
+    ("input_tokens",),
+    ("input_tokens", "cache_read_tokens"),
+    ("input_tokens", "cache_write_tokens"),
+    ("input_tokens", "cache_write_tokens", "cache_write_1h_tokens"),
+    ("output_tokens",),
+    ("output_tokens", "output_reasoning_tokens"),
+    ("web_searches",),
+)
 
 
 def list_price(passes: Sequence[BilledPass], now: datetime) -> ProviderCostEstimate | None:
     """Price a call, or return `None` if the table does not know one of its models."""
-    import genai_prices  # It takes a tenth of a second, which most programs never need to spend.
+    import genai_prices
 
     try:
         nanos = round(sum(_dollars(it, now) for it in passes) * 10**9)
@@ -26,32 +47,68 @@ def list_price(passes: Sequence[BilledPass], now: datetime) -> ProviderCostEstim
 
 
 def _dollars(billed: BilledPass, now: datetime) -> Decimal:
-    import genai_prices
+    minute = now.replace(second=0, microsecond=0)  # Some prices depend on the time of day.
+    starts, tiers = _tiers(billed.model, billed.service_tier, billed.speed, minute)
+    inputs = billed.tokens.input_tokens + billed.tokens.cached_input_tokens
+    fee, rates = _rates(tiers[bisect_left(starts, inputs)])
+    return sum(map(mul, _amounts(billed), rates), fee)
 
-    tokens = billed.tokens
-    counts = {
-        "input_tokens": tokens.input_tokens + tokens.cached_input_tokens,
-        "cache_read_tokens": tokens.cached_input_tokens,
-        "cache_write_tokens": tokens.cache_write_tokens,
-        "cache_write_1h_tokens": billed.long_cache_write_tokens,
-        "output_tokens": tokens.output_tokens + tokens.thinking_tokens,
-        "output_reasoning_tokens": tokens.thinking_tokens,
-        "web_searches": billed.web_searches,
-    }
-    usage = genai_prices.Usage(**{name: count for name, count in counts.items() if count})
+
+def _amounts(billed: BilledPass) -> tuple[int, ...]:
+    tokens, for_an_hour = billed.tokens, billed.long_cache_write_tokens
+    return (
+        tokens.input_tokens - tokens.cache_write_tokens,
+        tokens.cached_input_tokens,
+        tokens.cache_write_tokens - for_an_hour,
+        for_an_hour,
+        tokens.output_tokens,
+        tokens.thinking_tokens,
+        billed.web_searches,
+    )
+
+
+@lru_cache(256)
+def _tiers(model: str, tier: str, speed: str, time: datetime) -> tuple[list[int], list[_Prices]]:
+    """Return the sizes of input past which a model's prices rise, and its prices around those."""
+    from genai_prices.types import calc_unit_price
+
+    prices = _price_list(model, tier, speed, time)
+    starts = sorted({step.start for _, price in prices for step in getattr(price, "tiers", ())})
+    return starts, [
+        tuple((name, calc_unit_price(price, 1, start + 1, 1)) for name, price in prices)
+        for start in (-1, *starts)
+    ]
+
+
+def _price_list(model: str, tier: str, speed: str, time: datetime) -> list[tuple[str, Any]]:
+    from genai_prices import Usage, calc_price
+
     # The table files a batch's discount under `processing`, and other tiers under their own key.
-    tier_key = "processing" if billed.service_tier == "batch" else "service_tier"
-    terms = {tier_key: billed.service_tier, "speed": billed.speed}
-    prefixed = _PREFIXED.fullmatch(billed.model)
+    terms = {"processing" if tier == "batch" else "service_tier": tier, "speed": speed}
 
-    def price(model: str, provider: str | None = None) -> Decimal:
-        return genai_prices.calc_price(
-            usage, model, provider_id=provider, genai_request_timestamp=now, price_context=terms
-        ).total_price
+    def look_up(model: str, provider: str | None = None) -> list[tuple[str, Any]]:
+        found = calc_price(
+            Usage(), model, provider_id=provider, genai_request_timestamp=time, price_context=terms
+        )
+        return [it for it in vars(found.model_price).items() if it[1] is not None]
 
     try:
-        return price(billed.model)
+        return look_up(model)
     except LookupError:
-        if prefixed is None:
+        if (prefixed := _PREFIXED.fullmatch(model)) is None:
             raise
-        return price(prefixed["model"], prefixed["provider"])
+        return look_up(prefixed["model"], prefixed["provider"])
+
+
+@lru_cache(256)
+def _rates(prices: _Prices) -> tuple[Decimal, list[Decimal]]:
+    """Return the fee for a call, and the price of each of `_UNITS`."""
+    from genai_prices.types import ModelPrice, Usage
+
+    def cost(names: Sequence[str]) -> Decimal:
+        return ModelPrice(**dict(prices)).calc_price(Usage(**dict.fromkeys(names, 1)))[
+            "total_price"
+        ]
+
+    fee = cost(())
+    return fee, [cost(names) - fee for names in _UNITS]

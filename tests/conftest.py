@@ -65,3 +65,11 @@ def history(open_history):
 @pytest.fixture
 def session(history):
     return history.create_session(effective_context_tokens=200_000)
+
+
+@pytest.fixture(params=["files", "postgres"])
+def location(request, tmp_path):
+    """A store that several processes can share."""
+    if request.param == "files":
+        return str(tmp_path / "data")
+    return request.getfixturevalue("postgres_url")

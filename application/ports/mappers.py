@@ -76,9 +76,19 @@ class ArchiveCodec(Protocol):
         """Decode an archive, or raise `CorruptionError` or `UnsupportedFormatError`."""
 
 
+class Snapshot(NamedTuple):
+    """A session's live state after some of its events, as named sections of JSON."""
+
+    session_id: str
+    length: int
+    bookmark: str
+    sections: Mapping[str, bytes]
+
+
 class Codecs(NamedTuple):
     """All the stored formats that the application uses."""
 
     log: LogCodec
     journal: JournalCodec
     archive: ArchiveCodec
+    snapshot: EventCodec[Snapshot, Snapshot]

@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 
 from kcode_session_history.application.ports.blobs import Archive, Objects
 from kcode_session_history.application.ports.catalog import Catalog, Receipts
-from kcode_session_history.application.ports.streams import Journals, Logs
+from kcode_session_history.application.ports.streams import Journals, Logs, SnapshotRecorder
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import CompletionReceipt
-from kcode_session_history.domain.control.state import Control
+from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.errors import CorruptionError
 
 
@@ -26,6 +26,8 @@ class Store(ABC):
     receipts: Receipts
     archive: Archive
     catalog: Catalog
+    snapshots: SnapshotRecorder | None = None
+    """A store that has these also implements `bookmark`, `resume` and `reader` on its logs."""
 
     has_claims: Callable[[], bool] = staticmethod(lambda: True)
     """The history sets this. While it returns `False`, the store may let its claimant go."""
@@ -69,12 +71,19 @@ class Store(ABC):
         """List outdated sessions that may hold a claim or need compaction. Extras are harmless."""
         return self.catalog.outdated()
 
+    def guess_session(self, key: Key) -> str | None:
+        """Name a session that may have a key, if that is much quicker than the catalog's update."""
+        return None
+
     def check_catalog(self, control: Control) -> None:
         """Raise `CorruptionError` if a stored catalog disagrees with a locked session's journal."""
 
     def check_receipts(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
         """Return the readable receipts, and every problem found in the list."""
         return self.receipts.all(), []
+
+    def recovered(self) -> None:
+        """Note that a start-up has done all that `recover` and `needs_recovery` asked for."""
 
     def after_fork(self) -> None:
         """In a forked child, forget the parent's claimant, locks and caches. Release none."""

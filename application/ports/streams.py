@@ -1,15 +1,18 @@
 """The ports for a session's two streams of events: its log and its journal."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from eventsourcing.persistence import AggregateRecorder, StoredEvent
 
 from kcode_session_history.domain.errors import ConflictError, CorruptionError
 
 LOG_FORMAT_VERSION = "0.2.1"
+
+RangeReader: TypeAlias = Callable[[int, int], Sequence[StoredEvent]]
+"""Returns the events after one position and up to another, or fewer if the log is gone."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +95,27 @@ class Logs(AggregateRecorder):
     def seal(self, session_id: str, length: int) -> None:
         """Seal a log unless it is already sealed. Raise `IntegrityError` if `length` is wrong."""
 
+    def bookmark(self, session_id: str, length: int) -> str | None:
+        """Return what `resume` needs to know a locked log again, if it has `length` events."""
+        return None
+
+    def resume(self, session_id: str, length: int, bookmark: str) -> bool:
+        """Tell whether a locked log is the one that was bookmarked, however it has grown since.
+
+        If it is, the store may leave the first `length` events unchecked until they are read.
+        """
+        return False
+
+    def reader(self, session_id: str) -> RangeReader:
+        """Return a function that reads events which a locked log has now. It must take no lock."""
+        return lambda after, last: self.select_events(session_id, gt=after, lte=last)
+
     def reopen(self, session_id: str) -> None:
         """Accept writes again after a failed sync."""
+
+    def is_open_at(self, session_id: str, length: int) -> bool:
+        """Check without a lock that a log is unsealed and has `length` events, or else say no."""
+        return False
 
     def is_sealed(self, session_id: str) -> bool:
         """Return whether a log is sealed, or raise `NotFoundError`."""
@@ -126,3 +148,10 @@ class Journals(AggregateRecorder):
     def raw_journal(self, session_id: str) -> bytes:
         """Return a journal's stored bytes, one record per line, even if it is damaged."""
         return b""
+
+
+class SnapshotRecorder(AggregateRecorder):
+    """The newest snapshot of each session, read and written under the session's lock.
+
+    `insert_events` replaces it, and need be neither synced nor atomic. Completion deletes it.
+    """

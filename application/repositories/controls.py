@@ -69,6 +69,11 @@ class ControlRepository:
 
     def find(self, key: Key) -> str | None:
         """Return the ID of the session that has a key. Raise if that session is damaged."""
+        self._backend.require_open()
+        if guess := self._store.guess_session(key):
+            with self.hold(guess) as control:
+                if control.exists and key in control.idempotency_keys:
+                    return guess
         catalog = self.catalog()
         # Read before and after the lookup: another thread may be listing or unlisting it.
         unlisted = self._unlisted.copy()

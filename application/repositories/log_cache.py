@@ -1,18 +1,21 @@
 """Keeps recently used logs in memory, so that reopening one reads only what is new."""
 
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from threading import Lock
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
+from weakref import WeakSet
 
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.gate import WriteGate
+from kcode_session_history.application.lock_table import LockTable
 from kcode_session_history.application.media_cache import MediaCache, SessionMedia
 from kcode_session_history.application.ports.streams import LogInfo
+from kcode_session_history.application.repositories.archives import ArchivedSession
 from kcode_session_history.application.repositories.controls import ControlRepository
 from kcode_session_history.application.repositories.finder import SessionFinder
 from kcode_session_history.application.repositories.stored_log import StoredLog
+from kcode_session_history.application.repositories.weights import Scales, WeightedCache
+from kcode_session_history.domain.chatend.events import Event
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.control.decision import refusal
@@ -26,16 +29,12 @@ from kcode_session_history.domain.errors import (
 )
 from kcode_session_history.domain.json_values import same_json
 
-_MIN_WEIGHT = 16 * 1024
+T = TypeVar("T")
 
 
 class _Entry(NamedTuple):
     log: StoredLog
     info: LogInfo
-
-    @property
-    def weight(self) -> int:
-        return max(self.info.size, _MIN_WEIGHT)
 
 
 class LogCache:
@@ -63,8 +62,10 @@ class LogCache:
         A caller that has just created the log can pass its ledger as `replayed` to skip the replay.
         """
         if replayed:
-            return StoredLog(self._backend, self._gate, replayed, is_replayed=True)
-        log = self._take(metadata)
+            log = StoredLog(self._backend, self._gate, replayed, is_replayed=True)
+        else:
+            log = self._take(metadata)
+        self._opened.add(log)
         if log.header.created_at != metadata.created_at:
             raise InvalidInputError(
                 f"created_at is {metadata.created_at!r:.80}, "
@@ -73,20 +74,23 @@ class LogCache:
         return log
 
     def give_back(self, log: StoredLog) -> None:
-        """Cache a log for the next borrower, if it is reusable and there is room."""
-        if not log.reusable or not self._capacity:
-            return
+        """Cache a log for the next borrower, if it is reusable."""
+        if log in self._opened:
+            log.save_snapshot(can_wait=True)
         with suppress(SessionHistoryError):
-            entry = _Entry(log, log.info())
-            self.discard(log.id)
-            with self._lock:
-                if (
-                    entry.weight <= self._capacity
-                    and self._entries.setdefault(log.id, entry) is entry
-                ):
-                    self._weight += entry.weight
-                while self._weight > self._capacity:
-                    self._weight -= self._entries.popitem(last=False)[1].weight
+            if log.reusable:
+                self._evict(self._cache.put(log.id, _Entry(log, log.info()), log.weight))
+
+    def archived(self, found: ArchivedSession, present: Callable[[Sequence[Event]], T]) -> T:
+        """Decode an archive once, however many threads ask, and cache what `present` returns."""
+        key = ("archive", found.receipt.session_object_id)
+        with self._replaying(key):
+            if (view := self._cache.get(key)) is None:
+                scales = Scales(self._backend.codecs.log)
+                events = tuple(map(scales.to_domain_event, found.stored_events() or ()))
+                view = present(events)
+                self._evict(self._cache.put(key, view, scales.weight_of(len(events))))
+        return cast(T, view)
 
     @contextmanager
     def borrow(self, session_id: str, metadata: SessionMetadata | None) -> Iterator[StoredLog]:
@@ -107,23 +111,27 @@ class LogCache:
                 raise refusal(record.id, Phase.COMPLETE, call) from None
             raise
 
-    def discard(self, session_id: str) -> _Entry | None:
-        """Remove a log from the cache, and return its entry if it had one."""
-        with self._lock:
-            entry = self._entries.pop(session_id, None)
-            self._weight -= entry.weight if entry else 0
-        return entry
+    def save_snapshots(self) -> None:
+        """Save what is due of each log that has had a handle, whether or not that is closed."""
+        for log in list(self._opened):
+            log.save_snapshot()
 
     def reset(self) -> None:
         """Start with nothing in memory."""
         self._media.clear()
-        self._weight = 0
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._lock = Lock()
+        self._cache, self._replaying = WeightedCache(self._capacity), LockTable()
+        self._opened: WeakSet[StoredLog] = WeakSet()
+
+    def _evict(self, entries: list[object]) -> None:
+        for entry in entries:
+            if isinstance(entry, _Entry):
+                if entry.log in self._opened:
+                    entry.log.save_snapshot()
+                entry.log.ledger.forget_views()  # They refer back to it, and would keep it alive.
 
     def _take(self, metadata: SessionMetadata) -> StoredLog:
         self._backend.require_open()
-        entry = self.discard(metadata.session_id)
+        entry: _Entry | None = self._cache.take(metadata.session_id)
         first = entry.log.ledger.initial_metadata if entry else metadata
         if entry and first == metadata and same_json(first.channel, metadata.channel):
             # If the cached log has any problem, fall back to a full replay.

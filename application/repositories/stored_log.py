@@ -12,6 +12,9 @@ from kcode_session_history.application.gate import Permit, WriteGate
 from kcode_session_history.application.object_data import ObjectData, check_room, chunks_of, drain
 from kcode_session_history.application.ports.blobs import ObjectInfo
 from kcode_session_history.application.ports.streams import Fence, FencedError, LogInfo
+from kcode_session_history.application.repositories.event_stream import EventStream
+from kcode_session_history.application.repositories.session_snapshot import SessionSnapshot
+from kcode_session_history.application.repositories.weights import Scales
 from kcode_session_history.domain.chatend.aggregate import Chatend
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import (
@@ -44,6 +47,8 @@ from kcode_session_history.domain.values import unchecked
 
 T = TypeVar("T")
 
+_WEIGHING_INTERVAL = 64
+
 # A replayed transport need not pass the rules for new values.
 _object_metadata = unchecked(ObjectMetadata)
 
@@ -67,11 +72,20 @@ class StoredLog:
         self._attempted: EventId = 0
         """The last event that we have tried to store."""
         self._failure: SyncFailedError | None = None
+        self._scales = Scales(backend.codecs.log)
+        for event in ledger.events[
+            :: max(ledger.length // 64, 1)
+        ]:  # A sample of those it was given.
+            self._scales.to_stored_event((self.id, event, None))
+        self._stream = EventStream(self._scales, backend.store.logs)
+        self.snapshot = SessionSnapshot(backend, self._scales, self.id)
         with backend.store.lock(self.id):
             if not is_replayed:
-                backend.log.load(self.id, ledger.apply)
-            allocations = (ledger.events[pending_id.number - 1] for pending_id in ledger.pending)
-            self._add_objects(self._locate_objects(allocations))
+                self.ledger, objects = self.snapshot.load(ledger)
+                self._add_objects(objects)
+                self._replay()
+            self._add_objects(self._locate_objects(self.ledger.events.recent))
+            self._weighed_at = self.length
             info = backend.store.logs.info(self.id)
             self.header, self.sealed = info.header, info.sealed
             if info.length != self.length:
@@ -79,8 +93,21 @@ class StoredLog:
 
     @property
     def length(self) -> int:
-        """The number of events in memory."""
+        """The number of events that this log has taken in."""
         return self.ledger.length
+
+    @property
+    def weight(self) -> int:
+        """An estimate of the memory that this log takes."""
+        in_memory = max(self.ledger.events.in_memory, len(self.ledger.boxes.in_memory))
+        return self._scales.weight_of(in_memory) + 3 * self.snapshot.size
+
+    def save_snapshot(self, *, can_wait: bool = False) -> None:
+        """Write a snapshot if that pays. With `can_wait`, the last one must be far behind."""
+        is_far_behind = self.length - self.snapshot.length > self.length // 8
+        is_due = self.snapshot.is_due(self.length, self.weight) and (is_far_behind or not can_wait)
+        if is_due and self.reusable and not self.sealed:
+            self.snapshot.store(self.ledger, [*self.objects.values()])
 
     def refresh(self) -> None:
         """Take in whatever others have written."""
@@ -103,6 +130,7 @@ class StoredLog:
         if not self.ledger.lock.acquire(blocking=False):
             self.ledger.views = {}
         self.ledger.lock = RLock()
+        self._stream = EventStream(self._scales, self.backend.store.logs)
         self.backend.store.logs.reopen(self.id)
 
     def store(self, draft: Draft) -> None:
@@ -114,7 +142,7 @@ class StoredLog:
             except NotFoundError:
                 self.info()  # It says that the session is complete.
                 raise
-            self.ledger.apply(draft.events)
+            self._apply(draft.events)
 
     @validating
     def commit(self, decide: Callable[[Draft], T], recorded_at: str) -> T:
@@ -132,7 +160,7 @@ class StoredLog:
                     continue
                 raise
             if draft.events:
-                self.ledger.apply(draft.events)
+                self._apply(draft.events)
                 return result
             if not self._catch_up(uploads_only=True) and not self.sealed:
                 return result
@@ -182,7 +210,7 @@ class StoredLog:
             located = self._locate_objects(draft.events)
             self._save(draft.events, upload_name)
         self._add_objects(located)
-        self.ledger.apply(draft.events)
+        self._apply(draft.events)
         return pending_id
 
     def begin_streaming(self, reply: object, started_at: EventId) -> None:
@@ -226,7 +254,7 @@ class StoredLog:
         """Stream one of this log's objects."""
         self.backend.require_open()
         self.describe(pending_id)
-        return self._stream(PendingId(pending_id))
+        return self._chunks(PendingId(pending_id))
 
     def check_objects(self) -> None:
         """Check each object's header and length again."""
@@ -280,6 +308,21 @@ class StoredLog:
         except NotFoundError:
             raise ConflictError(f"session {self.id} is complete: its log is gone") from None
 
+    def _replay(self) -> None:
+        if self.length:
+            self.ledger.apply(self._stream.after(self.id, self.length))
+        else:
+            self._stream.load(self.id, self.ledger.apply)
+
+    def _apply(self, events: list[Event]) -> None:
+        """Fold in stored events. Now and then, free the memory of what is no longer shown."""
+        self.ledger.apply(events)
+        if self.length >= self._weighed_at + _WEIGHING_INTERVAL:
+            self._weighed_at = self.length
+            # The snapshot spares a process that is killed from replaying all that it has written.
+            if self.snapshot.unload(self.ledger) and self.length - self.snapshot.length > 4096:
+                self.save_snapshot()
+
     def _room(self) -> int:
         return MAX_OBJECT_BYTES - sum(it.payload_len for it in self.objects.values())
 
@@ -312,11 +355,11 @@ class StoredLog:
         trigger = "reshape" if only_reshapes(events) else "write"
         if fence := self._gate.fence(self.permit, trigger):
             try:
-                return self._write(self.backend.log.append, entries, fence=fence)
+                return self._write(self._stream.append, entries, fence=fence)
             except FencedError:
                 pass
         with self._gate.passing(self.id, trigger) as (self.permit, fence):
-            return self._write(self.backend.log.append, entries, fence=fence)
+            return self._write(self._stream.append, entries, fence=fence)
 
     def _write(self, write: Callable[..., object], *arguments: object, **options: object) -> None:
         try:
@@ -332,7 +375,7 @@ class StoredLog:
             f"another writer has changed session {self.id}; call refresh() and try again"
         )
 
-    def _stream(self, pending_id: PendingId) -> Iterator[bytes]:
+    def _chunks(self, pending_id: PendingId) -> Iterator[bytes]:
         try:
             yield from self.backend.store.objects.read(self.id, pending_id.number)
         except CorruptionError:
@@ -341,6 +384,9 @@ class StoredLog:
 
     def _catch_up(self, *, uploads_only: bool) -> bool:
         """Take in newer events, and tell whether there were any."""
+        self.backend.require_open()
+        if self.backend.store.logs.is_open_at(self.id, self.length):
+            return False
         info, known = self.info(), self.length
         if info.length != known:
             # Under the lock, completion cannot delete the events or their objects meanwhile.
@@ -352,7 +398,7 @@ class StoredLog:
             # Should an event have no meaning, each later call meets it again.
             reusable, self.reusable = self.reusable, False
             self._add_objects(located)
-            self.ledger.apply(events)
+            self._apply(events)
             self.reusable = reusable
         self.sealed = info.sealed
         return self.length > known
@@ -360,7 +406,7 @@ class StoredLog:
     def _read_on(self) -> list[Event]:
         """Read the newer events. The last known one is read too, and must still be the same."""
         last = self.ledger.events[-1:]
-        events = list(self.backend.log.after(self.id, self.length - len(last)))
+        events = list(self._stream.after(self.id, self.length - len(last)))
         if events[: len(last)] != last:
             self.reusable = False
             raise CorruptionError(f"the log of {self.id} has lost events since it was opened")

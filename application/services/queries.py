@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json
@@ -11,11 +12,7 @@ from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.ports.streams import LogHeader
 from kcode_session_history.application.repositories.archives import ArchivedSession
 from kcode_session_history.application.repositories.controls import ControlRepository
-from kcode_session_history.application.repositories.finder import (
-    FoundSession,
-    LiveSession,
-    SessionFinder,
-)
+from kcode_session_history.application.repositories.finder import FoundSession, SessionFinder
 from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.domain.chatend.aggregate import Chatend, LedgerLease
 from kcode_session_history.domain.chatend.events import Event
@@ -90,19 +87,20 @@ class QueryService:
         return self._finder.read(id, lambda found: found.control_records()[1])
 
     def _view(self, found: FoundSession) -> SessionView:
+        if isinstance(found, ArchivedSession):
+            return self._logs.archived(found, partial(self._archived_view, found))
         record, metadata = found.record, found.metadata
-        if isinstance(found, LiveSession):
-            with self._logs.borrow(record.id, metadata) as log:
-                events = tuple(log.ledger.events)
-                if metadata is None:
-                    return SessionView(record, events)
-                state = Chatend(lease := LedgerLease(log.ledger), self._backend.clock_text)
-                context = state.projection()
-                lease.end()
-            return SessionView(record, events, state, context)
-        stored = found.stored_events()
-        events = tuple(map(self._backend.codecs.log.to_domain_event, stored or ()))
-        if stored is None or metadata is None:
-            return SessionView(record, events)
+        with self._logs.borrow(record.id, metadata) as log:
+            events = log.ledger.events.frozen()
+            if metadata is None:
+                return SessionView(record, events)
+            state = Chatend(lease := LedgerLease(log.ledger), self._backend.clock_text)
+            context = state.projection()
+            lease.end()
+        return SessionView(record, events, state, context)
+
+    def _archived_view(self, found: ArchivedSession, events: Sequence[Event]) -> SessionView:
+        if found.stored_events() is None or (metadata := found.metadata) is None:
+            return SessionView(found.record, events)
         state = Chatend(self._logs.new_ledger(metadata).apply(events))
-        return SessionView(record, events, state, state.projection())
+        return SessionView(found.record, events, state, state.projection())

@@ -6,11 +6,12 @@ read a `Chatend`; they write through a `Session`.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from inspect import isfunction
 from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain import times
+from kcode_session_history.domain.chatend.box_table import Box
 from kcode_session_history.domain.chatend.boxes import (
     BoxContent,
     BoxOwner,
@@ -21,7 +22,7 @@ from kcode_session_history.domain.chatend.custom import CustomEvent, require_lab
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import BoxCreated, Event, PendingKind, ToolInvoked
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.chatend.projection import ContextProjection, SessionStatus
 from kcode_session_history.domain.chatend.read_only import DictView, ListView
@@ -52,7 +53,7 @@ from kcode_session_history.domain.errors import (
 from kcode_session_history.domain.json_values import thaw
 from kcode_session_history.domain.messages import media, recall
 from kcode_session_history.domain.messages.added_messages import AddedMessages, newest
-from kcode_session_history.domain.messages.export import Export, Outgoing
+from kcode_session_history.domain.messages.export import Outgoing
 from kcode_session_history.domain.messages.fitted import fitted_messages
 from kcode_session_history.domain.messages.formats.dialects import (
     DIALECTS,
@@ -77,7 +78,7 @@ class LedgerLease:
     def end(self) -> None:
         """Keep the state as it is now. It is replayed only if somebody reads it again."""
         ledger = self.get()
-        self.get = cache(partial(ledger.at, ledger.length))
+        self.get = cache(ledger.replayer(ledger.length))
 
 
 def _forgetting_views_if_interrupted(cls: type[C]) -> type[C]:
@@ -145,8 +146,8 @@ class Chatend:
     def tools(self) -> Mapping[str, ToolState]:
         """The slots of each tool that owns a box."""
         return DictView(
-            lambda: self._ledger.tool_boxes,
-            lambda ids: tool_state(self._ledger, ids),
+            lambda: {tool: tool for tool in self._ledger.tool_boxes},
+            lambda tool: tool_state(self._ledger, self._ledger.boxes_of(tool)),
             self._ledger.lock,
         )
 
@@ -199,7 +200,7 @@ class Chatend:
     def message_format(self) -> MessageFormat | None:
         """The format of the newest active message, or `None`."""
         with (ledger := self._ledger).lock:
-            boxes = (box for box in reversed(ledger.boxes.values()) if box.active)
+            boxes = (box for box in ledger.boxes.newest_first() if box.active)
             message = next(filter(None, (message_of(ledger, box) for box in boxes)), None)
         return (
             cast(MessageFormat, message.format) if message and message.format in DIALECTS else None
@@ -221,10 +222,12 @@ class Chatend:
     def folded_boxes(self) -> list[BoxId]:
         """The boxes that compaction has folded, in ascending order."""
         with (ledger := self._ledger).lock:
-            return sorted(ledger.view(Folds).exchanges)
+            folds = ledger.view(Folds)
+            boxes = ledger.boxes.values() if folds.folded_count else ()
+            return [box.id for box in boxes if folds.is_folded(box)]
 
     def event(self, event_id: EventId) -> Event | None:
-        """Get an event, or `None`."""
+        """Return an event, or `None`."""
         events = self._ledger.events
         known = 1 <= require_count(event_id, "event_id") <= len(events)
         return events[event_id - 1] if known else None
@@ -237,15 +240,18 @@ class Chatend:
 
     def last_event_of(self, kind: type[E]) -> E | None:
         """Return the newest custom event of a class, or `None`."""
-        note = self._ledger.view(NoteIndex).last(require_label(kind))
-        return None if note is None else kind.from_note(note)
+        with (ledger := self._ledger).lock:
+            notes = ledger.view(NoteIndex).after(require_label(kind), 0, last=1)
+        return kind.from_note(notes[0]) if notes else None
 
     def has_batch(self, idempotency_id: str) -> bool:
         """Tell whether a batch has been written under an ID."""
-        return require_idempotency_id(idempotency_id) in self._ledger.view(WrittenBatches).starts
+        return bool(
+            self._ledger.view(WrittenBatches).start_of(require_idempotency_id(idempotency_id))
+        )
 
     def box_state(self, box_id: BoxId) -> BoxState | None:
-        """Get a box, or `None`."""
+        """Return a box, or `None`."""
         return self.boxes.get(require_count(box_id, "box_id"))
 
     def active_boxes(self) -> Iterator[BoxState]:
@@ -258,17 +264,17 @@ class Chatend:
             return self._ledger.calls.all()
 
     def render(self) -> str:
-        """Give the exact model input."""
+        """Return the exact model input."""
         with (ledger := self._ledger).lock:
             return ledger.view(RenderedText).render(self._now())
 
     def projection(self) -> ContextProjection:
-        """Give the model input in parts, with its sizes."""
+        """Return the model input in parts, with its sizes."""
         with (ledger := self._ledger).lock:
             return ledger.view(RenderedText).projection(self._now())
 
     def status(self) -> SessionStatus:
-        """Give the sizes, usage and cost. Its time does not grow with the session."""
+        """Return the sizes, usage and cost. Its time does not grow with the session."""
         with (ledger := self._ledger).lock:
             return ledger.view(RenderedText).status(self._now())
 
@@ -276,9 +282,12 @@ class Chatend:
         """Return the context as a provider's messages, with all that it would refuse mended."""
         return self._outgoing(format).messages(self._ledger.objects)
 
-    def request(self, format: MessageFormat) -> dict[str, Any]:
-        """Return `messages` as keywords for the provider's SDK, with Anthropic's `system` apart."""
-        return self._outgoing(format).request(self._ledger.objects)
+    def request(self, format: MessageFormat, *, copy: bool = True) -> dict[str, Any]:
+        """Return `messages` as keywords for the provider's SDK, with Anthropic's `system` apart.
+
+        With `copy=False` the messages are read-only and shared, which is quicker for long ones.
+        """
+        return self._outgoing(format, copy).request(self._ledger.objects)
 
     def stored_messages(self, last: int | None = None, *, fitted: bool = False) -> list[Any]:
         """Return the messages as they were added: all that are active, or the last few.
@@ -353,18 +362,18 @@ class Chatend:
         return self._preview(lambda draft: draft.apply_representations(desired), "preview")
 
     def at(self, event_id: EventId) -> "Chatend":
-        """Give a detached copy as of an event. At 0 it is empty."""
+        """Return a detached copy as of an event. At 0 it is empty."""
         if require_count(event_id, "event_id") >= self.next_id:
             raise NotFoundError(f"event {event_id} does not exist")
         return Chatend(self._ledger.at(event_id))
 
     def to_dict(self) -> dict[str, Any]:
-        """Give the whole state as JSON, in the form that the Rust implementation uses."""
+        """Return the whole state as JSON, in the form that the Rust implementation uses."""
         with self._ledger.lock:
             return {
                 "metadata": _json(SessionMetadata, self.metadata),
                 "nextId": self.next_id,
-                "events": _json(list[Event], self._ledger.events),
+                "events": _json(list[Event], self._ledger.events[:]),
                 "boxes": _json(dict[BoxId, BoxState], dict(self.boxes)),
                 "pending": _json(dict[str, PendingKind], self._ledger.pending),
                 "tools": _json(dict[str, ToolState], dict(self.tools)),
@@ -392,9 +401,9 @@ class Chatend:
     def _ledger(self) -> Ledger:
         return self._lease.get()
 
-    def _outgoing(self, format: MessageFormat) -> Outgoing:
+    def _outgoing(self, format: MessageFormat, copy: bool = True) -> Outgoing:
         with (ledger := self._ledger).lock:
-            return Export(ledger.view(Transcript).conversation(), require_format(format)).outgoing()
+            return ledger.view(Transcript).export(require_format(format)).outgoing(copy=copy)
 
     def _now(self) -> str:
         if self._clock:

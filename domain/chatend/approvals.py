@@ -1,18 +1,28 @@
 """Tool calls that wait for a person's approval."""
 
-from typing import Literal, TypeAlias, cast
+from typing import ClassVar, Literal, TypeAlias, cast
 
 from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.events import Event, EventKind, ToolCompleted
-from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.chatend.events import (
+    CanonicalUpdated,
+    Event,
+    EventKind,
+    ToolCompleted,
+    box_named_in,
+)
+from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Ledger, View
-from kcode_session_history.domain.chatend.tool_calls import completion_of
+from kcode_session_history.domain.chatend.tool_calls import MESSAGE_TOOL, completion_of
 from kcode_session_history.domain.checks import require_text
-from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.machines import ToolCallMachine, advance
 
 ToolCallStatus: TypeAlias = Literal["running", "awaiting_approval", "approved"]
+
+_ACTIONS = {"add_result": "add the result of", "request_approval": "ask for approval of"}
+_LONGEST_REASON = 2000
+"""A reason is no box, so `fit` could not cut it."""
 
 
 class ToolCallMoved(CustomEvent, label="session-history.tool-call"):
@@ -20,26 +30,37 @@ class ToolCallMoved(CustomEvent, label="session-history.tool-call"):
 
     call_id: str
     status: ToolCallStatus
+    box_id: BoxId = 0
+    """The message that has the call's arguments, if one does."""
 
 
 class ApprovalStatuses(View):
     """The status of each open call."""
 
+    SAVED: ClassVar = {"_statuses": dict[str, tuple[ToolCallStatus, BoxId]]}
+
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
-        self._statuses: dict[str | None, ToolCallStatus] = {}
+        self._statuses: dict[str | None, tuple[ToolCallStatus, BoxId]] = {}
 
     def apply(self, events: list[Event]) -> None:
         """Follow the new events."""
         for event in events:
             if type(event.kind) is ToolCompleted:
                 self._statuses.pop(event.kind.invocation_id, None)
+            elif type(event.kind) is CanonicalUpdated:
+                self._note_edit(event.kind.box_id)
             elif moved := ToolCallMoved.found_in(event.kind):
-                self._statuses[moved.call_id] = moved.status
+                self._statuses[moved.call_id] = moved.status, moved.box_id
 
     def of(self, call_id: str | None) -> ToolCallStatus:
         """Return an open call's status."""
-        return self._statuses.get(call_id, "running")
+        return self._statuses.get(call_id, ("running", 0))[0]
+
+    def _note_edit(self, edited: BoxId) -> None:
+        for call_id, (status, box_id) in self._statuses.items():
+            if box_id == edited and (new := advance(ToolCallMachine, status, "edit_arguments")):
+                self._statuses[call_id] = cast(ToolCallStatus, new), box_id
 
 
 def next_status(draft: Draft, call_id: str, trigger: str) -> str:
@@ -50,7 +71,8 @@ def next_status(draft: Draft, call_id: str, trigger: str) -> str:
         )
     status = draft.view(ApprovalStatuses).of(call_id)
     if (following := advance(ToolCallMachine, status, trigger)) is None:
-        raise ConflictError(f"cannot {trigger} for tool call {call_id!r:.80}: it is {status}")
+        action = _ACTIONS.get(trigger, trigger)
+        raise ConflictError(f"cannot {action} tool call {call_id!r:.80}: it is {status}")
     return following
 
 
@@ -59,7 +81,9 @@ def move(draft: Draft, call_id: str, trigger: str) -> EventId | None:
     status = cast(ToolCallStatus, next_status(draft, call_id, trigger))
     if status == draft.view(ApprovalStatuses).of(call_id):
         return None
-    return draft.add(ToolCallMoved(call_id=call_id, status=status))
+    call = draft.calls.identified[call_id]
+    box_id = box_named_in(call.arguments) if call.tool_instance == MESSAGE_TOOL else None
+    return draft.add(ToolCallMoved(call_id=call_id, status=status, box_id=box_id or 0))
 
 
 def record(draft: Draft, kind: EventKind | CustomEvent) -> EventId:
@@ -72,7 +96,9 @@ def record(draft: Draft, kind: EventKind | CustomEvent) -> EventId:
 def deny(draft: Draft, call_id: str, reason: str) -> EventId:
     """Close a call that has not started with an error, which the model is shown as its result."""
     next_status(draft, call_id, "deny")
-    because = f": {reason}" if require_text(reason, "reason").strip() else "."
+    if len(require_text(reason, "reason")) > _LONGEST_REASON:
+        raise InvalidInputError(f"reason must not be longer than {_LONGEST_REASON:,} characters")
+    because = f": {reason}" if reason.strip() else "."
     outcome = {"ok": False, "denied": True, "result": f"This call was denied{because}"}
     return draft.add(completion_of(draft.calls.identified[call_id], outcome))
 

@@ -12,7 +12,8 @@ from kcode_session_history.domain.errors import InvalidInputError, UnsupportedFo
 from kcode_session_history.domain.json_values import freeze, thaw
 
 _VERSION_KEY = "$version"
-_OWN_LABELS = ("box-pinned", "session-history.", "pydantic_ai.")
+LIBRARY_PREFIX = "session-history."
+_OWN_LABELS = ("box-pinned", LIBRARY_PREFIX, "pydantic_ai.")
 _PACKAGE = __name__.partition(".")[0] + "."
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain.chatend import events as kinds
+from kcode_session_history.domain.chatend.box_table import Box
 from kcode_session_history.domain.chatend.boxes import (
     BoxContent,
     BoxOwner,
@@ -15,7 +16,7 @@ from kcode_session_history.domain.chatend.boxes import (
 from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.events import Event, EventKind, PendingKind, trusted_event
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger, View, check_layout
+from kcode_session_history.domain.chatend.ledger import Ledger, View, check_layout
 from kcode_session_history.domain.chatend.objects import NewObject, ObjectAccess, encoded
 from kcode_session_history.domain.chatend.views.folds import Folds
 from kcode_session_history.domain.checks import (
@@ -34,7 +35,7 @@ from kcode_session_history.domain.values import unchecked
 
 V = TypeVar("V", bound=View)
 
-trusted_box_created = unchecked(kinds.BoxCreated)
+_box_created = unchecked(kinds.BoxCreated)
 _box_dehydrated = unchecked(kinds.BoxDehydrated)
 
 
@@ -70,7 +71,7 @@ class Draft:
     @property
     def next_id(self) -> EventId:
         """The ID that the next event gets."""
-        return len(self.ledger.events) + len(self.events) + 1
+        return self.ledger.length + len(self.events) + 1
 
     def result(self) -> Ledger:
         """Return the state that the batch so far leads to, for decisions that need a view of it."""
@@ -120,6 +121,12 @@ class Draft:
             raise InvalidInputError(f"box_id must be {self.next_id}, the ID of its event")
         return self._create(kind.name, kind.owner, kind.content, time)
 
+    def add_checked(
+        self, kind: kinds.ToolInvoked | kinds.ToolCompleted | kinds.ProviderReceipt
+    ) -> EventId:
+        """Add an event that was built only from values that are known to be storable."""
+        return self._admit(kind, self.recorded_at)
+
     def add_events(
         self, events: Iterable[Event], objects: Mapping[EventId, NewObject] | None = None
     ) -> None:
@@ -156,7 +163,7 @@ class Draft:
         # Not through `add`: thousands go at once, and there is nothing in them to validate.
         added = list(range(self.next_id, self.next_id + len(given)))
         for event_id, box_id in zip(added, given, strict=True):
-            change = _box_dehydrated("box_dehydrated", box_id, by_fit)
+            change = _box_dehydrated(type="box_dehydrated", box_id=box_id, by_fit=by_fit)
             self._move(change)
             self.events.append(trusted_event(event_id, self.recorded_at, change))
         return added
@@ -164,11 +171,11 @@ class Draft:
     def apply_representations(self, desired: Mapping[BoxId, BoxRepresentation]) -> list[EventId]:
         """Show each box as desired, in ascending order, skipping those that already are."""
         box_ids = [require_count(key, "a box ID") for key in require_mapping(desired, "desired")]
-        added, folded = [], self.result().view(Folds).exchanges
+        added, shown = [], self.result().view(Folds).shown
         for box_id in sorted(box_ids):
             box, wish = self.box(box_id), coerce(BoxRepresentation, desired[box_id])
             summary = box.compact.text if isinstance(box.compact, Summarized) else None
-            if (box.phase, summary) != (wish.kind, wish.text) or box_id in folded:
+            if (box.phase, summary) != (wish.kind, wish.text) or box_id not in shown:
                 added.append(self.add(_change_to(box_id, wish)))
         return added
 
@@ -179,7 +186,7 @@ class Draft:
 
     def box(self, box_id: BoxId) -> Box:
         """Get a box with the phase and the content that the batch so far leaves it."""
-        index = box_id - len(self.ledger.events) - 1
+        index = box_id - self.ledger.length - 1
         new = self.events[index].kind if 0 <= index < len(self.events) else None
         if isinstance(new, kinds.BoxCreated):
             box = _sketch(box_id, new.name, new.owner, new.content, "hydrated")
@@ -196,15 +203,17 @@ class Draft:
         if type(owner) is not BoxOwner or owner.kind == "tool":
             check_storable(owner := coerce(BoxOwner, owner), "owner.")
         box_id = self.next_id
-        created = trusted_box_created(
-            "box_created", box_id, _name(name), owner, as_content(content)
+        self.events.append(
+            box_creation(box_id, recorded_at, _name(name), owner, as_content(content))
         )
-        self.events.append(trusted_event(box_id, recorded_at, created))
         return box_id
 
     def _add(self, kind: EventKind, recorded_at: str) -> EventId:
-        event_id = self.next_id
         check_storable(kind)
+        return self._admit(kind, recorded_at)
+
+    def _admit(self, kind: EventKind, recorded_at: str) -> EventId:
+        event_id = self.next_id
         match kind:
             case kinds.BoxChange():
                 self._admit_change(kind)
@@ -276,6 +285,14 @@ class _DraftObjects:
         if self.stored is None:
             raise NotFoundError(f"this state cannot reach the object {name}")
         return self.stored
+
+
+def box_creation(
+    box_id: BoxId, recorded_at: str, name: str, owner: BoxOwner, content: BoxContent
+) -> Event:
+    """Return the event that creates a box, from parts that have been checked."""
+    kind = _box_created(type="box_created", box_id=box_id, name=name, owner=owner, content=content)
+    return trusted_event(box_id, recorded_at, kind)
 
 
 def _sketch(box_id: BoxId, name: str, owner: BoxOwner, content: BoxContent, phase: str) -> Box:

@@ -7,82 +7,42 @@ new events are in `decide`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cache, partial
 from threading import RLock
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
 from kcode_session_history.domain.chatend import events as kinds
-from kcode_session_history.domain.chatend.boxes import (
-    BoxContent,
-    BoxOwner,
-    BoxState,
-    CanonicalRevision,
-    Dehydrated,
-    Hydrated,
-    Representation,
-    Summarized,
-)
+from kcode_session_history.domain.chatend.box_table import Box, BoxTable, new_box
 from kcode_session_history.domain.chatend.cost import Pricing
+from kcode_session_history.domain.chatend.event_list import EventList
 from kcode_session_history.domain.chatend.events import BoxChange, BoxCreated, Event, PendingKind
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId, PendingId
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.chatend.objects import ObjectAccess
-from kcode_session_history.domain.chatend.tool_calls import OpenCalls
+from kcode_session_history.domain.chatend.tool_calls import MESSAGE_TOOL, OpenCalls
 from kcode_session_history.domain.errors import (
     ConflictError,
     CorruptionError,
     InvalidInputError,
     NotFoundError,
+    StorageError,
 )
-from kcode_session_history.domain.json_values import FrozenList
-from kcode_session_history.domain.machines import next_box_phase
-from kcode_session_history.domain.values import unchecked
 
 V = TypeVar("V", bound="View")
 
-_hydrated = unchecked(Hydrated)
-_dehydrated = unchecked(Dehydrated)
-_revision = unchecked(CanonicalRevision)
-_box_state = unchecked(BoxState)
-
-
-@dataclass(slots=True)
-class Box:
-    """A box as the ledger keeps it. Callers get a `BoxState` snapshot instead."""
-
-    id: BoxId
-    name: str
-    owner: BoxOwner
-    created_time: str
-    content: BoxContent
-    canonical_event: EventId
-    occurrences: list[EventId]
-    phase: str = "hydrated"
-    compact: Dehydrated | Summarized | None = None
-    hidden_by_fit: bool = False
-
-    @property
-    def active(self) -> bool:
-        """Whether the box is still in the context."""
-        return self.phase != "retired"
-
-    @property
-    def stale(self) -> bool:
-        """Whether the content has changed since the box was dehydrated or summarized."""
-        return self.compact is not None and self.compact.based_on != self.canonical_event
-
-    def snapshot(self) -> BoxState:
-        """Give the box's frozen, public form."""
-        shown: Representation = self.compact or _hydrated(self.canonical_event, "hydrated")
-        canonical = _revision(self.canonical_event, self.content)
-        occurrences = FrozenList(self.occurrences)
-        return _box_state(
-            self.id, self.name, self.owner, self.id, canonical, shown, occurrences, self.active
-        )
-
 
 class View(ABC):
-    """Something that is derived from one ledger's events. Get one with `Ledger.view`."""
+    """Something that is derived from one ledger's events. Get one with `Ledger.view`.
+
+    A view that is saved in snapshots lists in `SAVED` the attributes to keep, with their types.
+    Any other starts from the first event, and so reads the whole log once.
+    """
+
+    SAVED: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, ledger: "Ledger") -> None:
         self.ledger = ledger
@@ -99,6 +59,14 @@ class View(ABC):
         vars(twin).update(_containers_of(self), ledger=ledger)
         return twin
 
+    def save(self) -> bytes:
+        """Return the state as JSON. Every saved view is up to date when this is called."""
+        return _saved_form(type(self)).dump_json({it: vars(self)[it] for it in self.SAVED})
+
+    def restore(self, state: bytes, attachments: dict[str, bytes]) -> None:
+        """Take the state from JSON. Any of the attachments may be missing."""
+        vars(self).update(_saved_form(type(self)).validate_json(state))
+
 
 @dataclass(eq=False)
 class Ledger:
@@ -109,14 +77,16 @@ class Ledger:
     objects: ObjectAccess | None = None
     """Reads the session's objects, unless the ledger is detached from any store."""
     metadata: SessionMetadata = field(init=False)
-    events: list[Event] = field(default_factory=list)
-    boxes: dict[BoxId, Box] = field(default_factory=dict)
+    length: int = 0
+    """The number of events."""
+    events: EventList = field(default_factory=EventList)
+    boxes: BoxTable = field(init=False)
     stale: set[BoxId] = field(default_factory=set)
     pending: dict[PendingId, PendingKind] = field(default_factory=dict)
     tool_boxes: dict[str, list[BoxId]] = field(default_factory=dict)
+    """Each tool's boxes, but for those of messages, which are too many. Use `boxes_of`."""
     layouts: dict[str, list[BoxId]] = field(default_factory=dict)
     calls: OpenCalls = field(default_factory=OpenCalls)
-    submitted_tokens: dict[str, int] = field(default_factory=dict)
     anchor: kinds.ProviderReceipt | None = None
     """The newest receipt that counted its input. Token estimates are calibrated by it."""
     source_terminated: bool = False
@@ -124,16 +94,21 @@ class Ledger:
     completed_session_object: str | None = None
     commit: Event | None = None
     """The newest record of a commit to the outside database."""
+    in_force: dict[type, EventId] = field(default_factory=dict)
+    """The events that the fields from `anchor` to `commit`, and `metadata`, come from."""
     views: dict[type, Any] = field(default_factory=dict)
+    base: "tuple[EventId, Callable[[], Ledger]] | None" = None
+    """An earlier length, and what makes a ledger of that length without reading old events."""
+    saved_at: EventId = 0
+    saved: dict[str, bytes] = field(default_factory=dict)
+    """The state of each saved view after the event `saved_at`, by the name of its class."""
+    attachments: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    """Large parts of those states, which only save time. A view takes its own when it is made."""
 
     def __post_init__(self) -> None:
         self.metadata = self.initial_metadata
+        self.boxes = BoxTable(self.events)
         self.lock = RLock()
-
-    @property
-    def length(self) -> int:
-        """The number of events."""
-        return len(self.events)
 
     @property
     def stage(self) -> str:
@@ -145,10 +120,10 @@ class Ledger:
     def apply(self, events: Iterable[Event]) -> Self:
         """Fold in events that are already stored. One that has no meaning here is damage."""
         with self.lock:
-            before = len(self.events), self.metadata
+            before = self.length, self.metadata
             try:
                 _evolve(self, events)
-            except CorruptionError:
+            except StorageError:
                 raise
             except BaseException:  # An event may be half applied.
                 length, metadata = before
@@ -164,20 +139,41 @@ class Ledger:
     def view(self, kind: type[V]) -> V:
         """Return a view that is up to date. A view does no work until somebody asks for it."""
         with self.lock:
-            # It is taken out meanwhile, so that an exception leaves no half-updated view behind.
-            view: V = self.views.pop(kind, None) or kind(self)
-            if view.position < len(self.events):
-                view.apply(self.events[view.position :])
-                view.position = len(self.events)
-            self.views[kind] = view
+            view: V | None = self.views.get(kind)
+            if view is None or view.position < self.length:
+                # It is taken out meanwhile, so that an exception leaves no half-updated view.
+                view = self.views.pop(kind, None) or self._new_view(kind)
+                if view.position < self.length:
+                    view.apply(self.events[view.position :])
+                    view.position = self.length
+                self.views[kind] = view
             return view
+
+    def boxes_of(self, tool: str) -> list[BoxId]:
+        """List a tool's boxes, oldest first."""
+        if tool == MESSAGE_TOOL:
+            return [it.id for it in self.boxes.values() if it.owner.tool_instance == tool]
+        return self.tool_boxes.get(tool, [])
+
+    def put_in_force(self, event_ids: Iterable[EventId]) -> None:
+        """Apply again the events that were `in_force` when a snapshot was made."""
+        for event_id in event_ids:
+            _apply_other(self, self.events.of(event_id))
 
     def at(self, length: int) -> "Ledger":
         """Replay the first events into a new ledger."""
-        return Ledger(self.initial_metadata, self.pricing, self.objects).apply(self.events[:length])
+        return self.replayer(length)()
+
+    def replayer(self, length: int) -> Callable[[], "Ledger"]:
+        """Return a function that does what `at` would do now. It holds only the events."""
+        events, base = self.events, self.base
+        if base is None or length < base[0]:
+            base = 0, partial(Ledger, self.initial_metadata, self.pricing, self.objects)
+        start, make = base
+        return lambda: make().apply(events[start:length])
 
     def box(self, box_id: BoxId) -> Box:
-        """Get a box that must exist."""
+        """Return a box that must exist."""
         try:
             return self.boxes[box_id]
         except KeyError:
@@ -196,12 +192,23 @@ class Ledger:
             twin = copy(self)
             vars(twin).update(_containers_of(self), calls=self.calls.copy())
             twin.tool_boxes = {tool: ids.copy() for tool, ids in self.tool_boxes.items()}
-            twin.views = {kind: self.view(kind).branch(twin) for kind in list(self.views)}
             touched = {event.kind.box_id for event in events if isinstance(event.kind, BoxChange)}
-            for box_id in touched & self.boxes.keys():
-                box = self.boxes[box_id]
-                twin.boxes[box_id] = replace(box, occurrences=box.occurrences.copy())
+            twin.events = self.events.copy()
+            twin.boxes = self.boxes.branch(twin.events, touched)
+            twin.views = {kind: self.view(kind).branch(twin) for kind in list(self.views)}
             return twin.apply(events)
+
+    def _new_view(self, kind: type[V]) -> V:
+        view, name = kind(self), kind.__name__
+        if name in self.saved or name in self.attachments:
+            view.restore(self.saved.get(name, b"{}"), self.attachments.pop(name, {}))
+            view.position = self.saved_at
+        return view
+
+
+@cache
+def _saved_form(kind: type[View]) -> TypeAdapter[Any]:
+    return TypeAdapter(cast(Any, TypedDict)(kind.__name__, kind.SAVED))
 
 
 def _containers_of(owner: object) -> dict[str, Any]:
@@ -210,15 +217,16 @@ def _containers_of(owner: object) -> dict[str, Any]:
 
 
 def _evolve(ledger: Ledger, events: Iterable[Event]) -> None:
+    boxes, recent = ledger.boxes, ledger.events.recent
     for event in events:
         kind = event.kind
         if type(kind) is BoxCreated:
-            box_id, owner = event.id, kind.owner
-            ledger.boxes[box_id] = Box(
-                box_id, kind.name, owner, event.recorded_at, kind.content, box_id, [box_id]
-            )
-            if owner.tool_instance is not None:
-                ledger.tool_boxes.setdefault(owner.tool_instance, []).append(box_id)
+            boxes.in_memory[event.id] = new_box(event)
+            boxes.count += 1
+            if (tool := kind.owner.tool_instance) is not None:
+                listed = ledger.tool_boxes.setdefault(tool, [])
+                if tool != MESSAGE_TOOL:
+                    listed.append(event.id)
         else:
             try:
                 if isinstance(kind, BoxChange):
@@ -227,7 +235,8 @@ def _evolve(ledger: Ledger, events: Iterable[Event]) -> None:
                     _apply_other(ledger, event)
             except (ConflictError, InvalidInputError, NotFoundError) as error:
                 raise CorruptionError(f"event {event.id} cannot be replayed: {error}") from None
-        ledger.events.append(event)
+        recent.append(event)
+        ledger.length += 1
 
 
 def check_layout(layout: kinds.ToolLayoutChanged, find: Callable[[BoxId], Box]) -> None:
@@ -243,20 +252,7 @@ def check_layout(layout: kinds.ToolLayoutChanged, find: Callable[[BoxId], Box]) 
 
 def _change_box(ledger: Ledger, event_id: EventId, change: BoxChange) -> None:
     box = ledger.box(change.box_id)
-    box.phase = next_box_phase(box.id, box.phase, change.trigger)
-    box.occurrences.append(event_id)
-    match change:
-        case kinds.CanonicalUpdated():
-            box.content, box.canonical_event = change.content, event_id
-        case kinds.BoxDehydrated():
-            box.compact = _dehydrated(box.canonical_event, "dehydrated")
-            box.hidden_by_fit = change.by_fit
-        case kinds.BoxSummarized():
-            box.compact = Summarized(box.canonical_event, change.text)
-        case kinds.BoxRehydrated():
-            box.compact = None
-        case kinds.BoxRenamed():
-            box.name = change.name
+    box.change(event_id, change)
     if box.stale and box.active:
         ledger.stale.add(box.id)
     else:
@@ -264,19 +260,22 @@ def _change_box(ledger: Ledger, event_id: EventId, change: BoxChange) -> None:
 
 
 def _apply_other(ledger: Ledger, event: Event) -> None:
+    kind = event.kind
+    if type(kind) is kinds.ToolInvoked or type(kind) is kinds.ToolCompleted:
+        ledger.calls.track(kind, event.id)
+    elif type(kind) is kinds.PendingAllocated:
+        ledger.pending[kind.pending_id] = kind.resource
+    elif type(kind) is kinds.ToolLayoutChanged:
+        check_layout(kind, ledger.box)
+        ledger.layouts[kind.tool_instance] = list(kind.box_ids)
+    elif type(kind) is not kinds.Note and _sets_a_field(ledger, event):
+        ledger.in_force[type(kind)] = event.id
+
+
+def _sets_a_field(ledger: Ledger, event: Event) -> bool:
     match kind := event.kind:
-        case kinds.ToolInvoked() | kinds.ToolCompleted():
-            ledger.calls.track(kind)
-        case kinds.InferenceSubmitted(raw_estimated_input_tokens=raw):
-            tokens = kind.estimated_input_tokens if raw is None else raw
-            ledger.submitted_tokens[kind.manifest_hash] = tokens
         case kinds.ProviderReceipt() if kind.input_tokens is not None:
             ledger.anchor = kind
-        case kinds.PendingAllocated():
-            ledger.pending[kind.pending_id] = kind.resource
-        case kinds.ToolLayoutChanged():
-            check_layout(kind, ledger.box)
-            ledger.layouts[kind.tool_instance] = list(kind.box_ids)
         case kinds.SessionConfigured():
             ledger.configure(kind.kind, kind.effective_context_tokens)
         case kinds.SourceTerminated():
@@ -287,3 +286,6 @@ def _apply_other(ledger: Ledger, event: Event) -> None:
             ledger.commit = event
         case kinds.SessionCompleted():
             ledger.completed_session_object = kind.session_object_id
+        case _:
+            return False
+    return True

@@ -3,14 +3,16 @@
 import re
 from dataclasses import dataclass
 from itertools import count
+from typing import TypeAlias
 
 from pydantic import ConfigDict, with_config
 from pydantic.alias_generators import to_camel
 
 from kcode_session_history.domain.chatend import notices
+from kcode_session_history.domain.chatend.box_table import Box
 from kcode_session_history.domain.chatend.boxes import Summarized
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.tokens import (
     byte_length,
     calibrated_tokens,
@@ -20,6 +22,9 @@ from kcode_session_history.domain.values import Items
 
 MARKER = "[box updated]"
 SEPARATOR = "\n\n"
+
+ShownBox: TypeAlias = tuple[BoxId, str, str | None, str, str]
+"""A box's ID, name, time, representation and body. With the ID 0, it is a marker."""
 
 _OWN_LINE = re.compile(
     r"\[\s*(?:box\s+(?:\d|updated)|earlier boxes|stale boxes|current (?:time|context size))",
@@ -120,18 +125,33 @@ def summary_text(body: str) -> str:
 
 def item_text(box: Box, *, hydrate: bool = False) -> str:
     """Return a box's header and body, as it is shown or as if it were hydrated."""
+    return worded(*facts_of_box(box, hydrate))
+
+
+def facts_of_box(box: Box, hydrate: bool = False) -> ShownBox:
+    """Return all that a box's text is made from."""
+    time = box.created_time if box.owner.kind in ("user", "kennedy") else None
     if hydrate or box.compact is None:
         content = box.content
-        shown, body = "hydrated", hydrated_body(box) if content.objects else content.text
-    else:
-        shown, body = box.compact.kind + (" | stale" if box.stale else ""), shown_body(box)
+        return (
+            box.id,
+            box.name,
+            time,
+            "hydrated",
+            hydrated_body(box) if content.objects else content.text,
+        )
+    return box.id, box.name, time, box.compact.kind + " | stale" * box.stale, shown_body(box)
+
+
+def worded(box_id: BoxId, name: str, time: str | None, shown: str, body: str) -> str:
+    """Return the text of a `ShownBox`."""
+    if not box_id:
+        return MARKER
     if "[" in body:
         body = escaped(body)
-    if box.owner.kind in ("user", "kennedy"):
-        text = f"[box {box.id} | {box.name} | {box.created_time} | {shown}]\n{body}"
-    else:
-        text = f"[box {box.id} | {box.name} | {shown}]\n{body}"
-    return text.removesuffix("\n")
+    if time is None:
+        return f"[box {box_id} | {name} | {shown}]\n{body}".removesuffix("\n")
+    return f"[box {box_id} | {name} | {time} | {shown}]\n{body}".removesuffix("\n")
 
 
 @dataclass(slots=True)

@@ -16,7 +16,7 @@ V = TypeVar("V")
 class ListView(Sequence[V]):
     """A list that only its owner can change."""
 
-    def __init__(self, source: Callable[[], list[V]]) -> None:
+    def __init__(self, source: Callable[[], Sequence[V]]) -> None:
         self._source = source
 
     @overload
@@ -24,7 +24,7 @@ class ListView(Sequence[V]):
     @overload
     def __getitem__(self, index: slice) -> list[V]: ...
     def __getitem__(self, index: int | slice) -> V | list[V]:
-        return self._source()[index]
+        return list(self._source()[index]) if isinstance(index, slice) else self._source()[index]
 
     def __iter__(self) -> Iterator[V]:
         return islice(self._source(), len(self))
@@ -33,7 +33,7 @@ class ListView(Sequence[V]):
         return len(self._source())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and self._source() == list(other)
+        return isinstance(other, Sequence) and list(self) == list(other)
 
     def __repr__(self) -> str:
         return repr(self._source())
@@ -44,7 +44,7 @@ class DictView(Mapping[K, V], Generic[K, S, V]):
 
     def __init__(
         self,
-        source: Callable[[], dict[K, S]],
+        source: Callable[[], Mapping[K, S]],
         present: Callable[[S], V],
         lock: AbstractContextManager[Any],
     ) -> None:
@@ -61,7 +61,8 @@ class DictView(Mapping[K, V], Generic[K, S, V]):
 
     def __iter__(self) -> Iterator[K]:
         # Over a copy, so that callers may write to the session while they loop.
-        return iter(list(self._source()))
+        with self._lock:
+            return iter(list(self._source()))
 
     def __len__(self) -> int:
         return len(self._source())

@@ -1,6 +1,7 @@
 """Token estimates: four bytes a token, calibrated by what the provider last counted."""
 
-from kcode_session_history.domain.chatend.ledger import Ledger
+from kcode_session_history.domain.chatend.events import Event, InferenceSubmitted
+from kcode_session_history.domain.chatend.ledger import Ledger, View
 from kcode_session_history.domain.chatend.metadata import SessionKind, SessionMetadata
 from kcode_session_history.domain.errors import InvalidInputError
 
@@ -13,6 +14,20 @@ INGRESS_START_PERCENT = 75
 INGRESS_PERCENT = 100
 
 _INGRESS_KINDS = (SessionKind.HISTORY_INGRESS.name, SessionKind.AUDIO_INGRESS.name)
+
+
+class Submissions(View):
+    """The estimate of each submitted inference, which only receipts without a size need."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        self.tokens: dict[str, int] = {}
+
+    def apply(self, events: list[Event]) -> None:
+        """Note the new submissions, by their manifest's hash."""
+        for kind in (it.kind for it in events if type(it.kind) is InferenceSubmitted):
+            raw = kind.raw_estimated_input_tokens
+            self.tokens[kind.manifest_hash] = kind.estimated_input_tokens if raw is None else raw
 
 
 def context_limit(metadata: SessionMetadata, percent: int | None = None) -> int:
@@ -56,7 +71,7 @@ def calibrated_tokens(ledger: Ledger, size: int) -> int:
     else:
         raw_then = anchor.raw_context_tokens
         if raw_then is None:
-            raw_then = ledger.submitted_tokens.get(anchor.manifest_hash)
+            raw_then = ledger.view(Submissions).tokens.get(anchor.manifest_hash)
         if raw_then is None:
             return raw_tokens(size)
         change = raw_tokens(size) - raw_then

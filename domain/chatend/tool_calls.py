@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kcode_session_history.domain.chatend.events import ToolCompleted, ToolInvoked
+from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.errors import ConflictError
+
+MESSAGE_TOOL = "provider-messages"
+"""The `tool_instance` of the tool events, and of the result boxes, that messages make."""
 
 _WRAPPER = "call_ktool"
 
@@ -15,14 +19,19 @@ class OpenCalls:
 
     identified: dict[str, ToolInvoked] = field(default_factory=dict)
     anonymous: list[ToolInvoked] = field(default_factory=list)
+    _opened_at: dict[int, EventId] = field(default_factory=dict)
 
     def copy(self) -> "OpenCalls":
-        """Give a tracker that changes on its own."""
-        return OpenCalls(self.identified.copy(), self.anonymous.copy())
+        """Return a tracker that changes on its own."""
+        return OpenCalls(self.identified.copy(), self.anonymous.copy(), self._opened_at.copy())
 
     def all(self) -> list[ToolInvoked]:
         """List every unfinished call."""
         return [*self.identified.values(), *self.anonymous]
+
+    def event_ids(self) -> list[EventId]:
+        """List the events that opened them."""
+        return [self._opened_at[id(call)] for call in self.all()]
 
     def refusal(self, kind: ToolInvoked | ToolCompleted) -> ConflictError | None:
         """Say why an event does not match the open calls, if it does not."""
@@ -44,11 +53,14 @@ class OpenCalls:
             return ConflictError(f"no call to {kind.tool_name!r} without an ID is open")
         return None
 
-    def track(self, kind: ToolInvoked | ToolCompleted) -> None:
+    def track(self, kind: ToolInvoked | ToolCompleted, event_id: EventId = 0) -> None:
         """Open or close calls. An event that does not match is ignored, as replay requires."""
         if self.refusal(kind):
             return
         if isinstance(kind, ToolInvoked):
+            if not (self.identified or self.anonymous):
+                self._opened_at.clear()
+            self._opened_at[id(kind)] = event_id
             if kind.invocation_id is None:
                 self.anonymous.append(kind)
             else:
@@ -61,7 +73,7 @@ class OpenCalls:
             self.anonymous = [call for call in self.anonymous if call.tool_name != kind.tool_name]
 
     def repairs(self) -> list[ToolCompleted]:
-        """Give the completions that close every open call, in the order that Rust writes them."""
+        """Return the completions that close every open call, in the order that Rust writes them."""
         identified = (self.identified[key] for key in sorted(self.identified, reverse=True))
         return [_interrupted(call) for call in (*identified, *reversed(self.anonymous))]
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
+from kcode_session_history.domain.chatend.box_table import Box
 from kcode_session_history.domain.chatend.boxes import BoxOwner, Content
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import BoxRenamed, BoxRetired, ToolLayoutChanged
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger, check_layout
+from kcode_session_history.domain.chatend.ledger import Ledger, check_layout
 from kcode_session_history.domain.checks import coerce, require_list, require_text
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.values import Count, Flag, Items, Text, Value, value
@@ -51,7 +52,7 @@ def apply_tool_slots(
     require_text(tool, "tool_instance")
     wanted = [coerce(ToolSlotInput, slot) for slot in require_list(slots, "slots")]
     ledger = draft.result()
-    known = [ledger.box(box_id) for box_id in ledger.tool_boxes.get(tool, ())]
+    known = [ledger.box(box_id) for box_id in ledger.boxes_of(tool)]
     names = [slot.slot for slot in wanted]
     if len(set(names)) != len(names):
         raise InvalidInputError("slots names a slot twice")

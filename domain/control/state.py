@@ -95,6 +95,12 @@ class Control:
         return self._record
 
     @property
+    def idempotency_keys(self) -> list[Key]:
+        """The keys by which a replayed start or source finds this session."""
+        state = self.record.state
+        return idempotency_keys(state.get("startIdempotencyId"), state.get("ingressSource"))
+
+    @property
     def command_head(self) -> SessionCommand | None:
         """The earliest unfinished command."""
         while self._queue:

@@ -1,11 +1,12 @@
 """The messages as they were added, for callers that want them neither shortened nor converted."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Reversible
-from functools import partial
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Reversible
 from itertools import islice
-from operator import call
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+
+from typing_extensions import TypedDict
 
 from kcode_session_history.domain.chatend.events import (
     BoxCreated,
@@ -15,59 +16,105 @@ from kcode_session_history.domain.chatend.events import (
 )
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.ledger import Ledger, View
-from kcode_session_history.domain.chatend.objects import ObjectAccess
+from kcode_session_history.domain.checks import adapter
+from kcode_session_history.domain.json_lists import JsonList
 from kcode_session_history.domain.messages import media
 from kcode_session_history.domain.messages.entries import Entry
 from kcode_session_history.domain.messages.unpacking import message_of
 
 T = TypeVar("T")
 
-_CONTAINERS = (dict, list)
+
+class _SavedMessages(TypedDict):
+    box_ids: list[BoxId]
+    with_media: set[BoxId]
+    mark: str
 
 
 class AddedMessages(View):
-    """The active boxes that are messages, folded or not."""
+    """The active boxes that are messages, folded or not.
+
+    They grow without end, so a snapshot has them only as an attachment, for those who read them.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
-        self._entries: dict[BoxId, Entry] = {}
-        self._copiers: dict[BoxId, Any] = {}
-        """What copies each message. One is made when it is first needed."""
-        self._uncopied: set[BoxId] = set()
+        self._box_ids: list[BoxId] = []
+        self._items = JsonList()
         self._with_media: set[BoxId] = set()
+        self.was_read = False
+        self._was_restored = False
+
+    def branch(self, ledger: Ledger) -> Self:
+        """Copy the list of messages too."""
+        twin = super().branch(ledger)
+        vars(twin)["_items"] = self._items.copy()
+        return twin
+
+    def restore(self, state: bytes, attachments: dict[str, bytes]) -> None:
+        """Take the messages as JSON text, which is parsed when they are read."""
+        saved, text = (
+            adapter(_SavedMessages).validate_json(attachments["boxes"]),
+            attachments["messages"],
+        )
+        self._box_ids, self._with_media, self._was_restored = (
+            saved["box_ids"],
+            saved["with_media"],
+            True,
+        )
+        text = media.with_our_mark(text, saved["mark"]) if self._with_media else text
+        self._items = JsonList(text, len(self._box_ids))
+
+    def attachments(self, *, only_restored: bool = False) -> dict[str, bytes]:
+        """Return the messages and their boxes."""
+        if only_restored and not self._was_restored:
+            return {}
+        saved = _SavedMessages(
+            box_ids=self._box_ids, with_media=self._with_media, mark=media.mark()
+        )
+        return {
+            "boxes": adapter(_SavedMessages).dump_json(saved),
+            "messages": self._items.to_json(len(self._items)),
+        }
 
     def apply(self, events: list[Event]) -> None:
         """Read again the boxes whose content the new events set."""
-        for event in events:
-            if isinstance(kind := event.kind, BoxCreated | CanonicalUpdated | BoxRetired):
-                box = self.ledger.boxes[kind.box_id]
-                if box.active and (entry := message_of(self.ledger, box)):
-                    self._entries[box.id], self._copiers[box.id] = entry, None
-                    self._uncopied.add(box.id)
-                    if entry.has_media:
-                        self._with_media.add(box.id)
-                elif self._entries.pop(box.id, None):
-                    del self._copiers[box.id]
-                    self._uncopied.discard(box.id)
+        kinds = (event.kind for event in events)
+        named = {
+            it.box_id for it in kinds if isinstance(it, BoxCreated | CanonicalUpdated | BoxRetired)
+        }
+        if not named:
+            return
+        start = bisect_left(self._box_ids, min(named))
+        later = dict(zip(self._box_ids[start:], self._items.cut(start), strict=True))
+        for box in map(self.ledger.boxes.__getitem__, named):
+            later.pop(box.id, None)
+            self._with_media.discard(box.id)
+            if box.active and (entry := message_of(self.ledger, box)):
+                later[box.id] = entry.item
+                if entry.has_media:
+                    self._with_media.add(box.id)
+        self._box_ids[start:] = box_ids = sorted(later)
+        self._items.extend(map(later.__getitem__, box_ids))
 
     def box_ids(self, last: int | None = None) -> list[BoxId]:
         """List the boxes: all, or the last few."""
-        return list(newest(self._entries.keys(), last))
+        return self._box_ids[0 if last is None else max(len(self._box_ids) - last, 0) :]
 
     def entries(self) -> Iterator[Entry]:
         """Go through the messages, newest first."""
-        return reversed(self._entries.values())
+        boxes = map(self.ledger.boxes.__getitem__, reversed(self._box_ids))
+        return filter(None, (message_of(self.ledger, box) for box in boxes))
 
     def items(self, last: int | None = None) -> list[Any]:
         """Copy the messages: all, or the last few."""
-        wanted = self._uncopied.intersection(self.box_ids(last)) if last else self._uncopied
-        for box_id in wanted:
-            copy = _copier(self._entries[box_id].item)
-            if box_id in self._with_media:
-                copy = partial(_with_media, copy, self.ledger.objects)
-            self._copiers[box_id] = copy
-        self._uncopied -= wanted
-        return list(map(call, newest(self._copiers.values(), last)))
+        self.was_read = True
+        items = self._items.copies() if last is None else self._items.last(last)
+        skipped = len(self._box_ids) - len(items)
+        for box_id in self._with_media:
+            if (place := bisect_left(self._box_ids, box_id) - skipped) >= 0:
+                media.restore(items[place], self.ledger.objects)
+        return items
 
 
 def newest(values: Reversible[T], count: int | None) -> Iterable[T]:
@@ -75,23 +122,3 @@ def newest(values: Reversible[T], count: int | None) -> Iterable[T]:
     if count is None:
         return values
     return reversed(list(islice(reversed(values), min(count, sys.maxsize))))
-
-
-def _with_media(copy: Callable[[], Any], objects: ObjectAccess | None) -> Any:
-    return media.restore(copy(), objects)
-
-
-def _copier(value: Any) -> Callable[[], Any]:
-    """Prepare a deep copy that visits only the containers. For a flat one, no Python code runs."""
-    if type(value) not in _CONTAINERS:
-        return lambda: value
-    members = value.items() if type(value) is dict else enumerate(value)
-    nested = {key: _copier(member) for key, member in members if type(member) in _CONTAINERS}
-    return partial(_copy, value, nested) if nested else value.copy
-
-
-def _copy(value: Any, nested: dict[Any, Callable[[], Any]]) -> Any:
-    copy = value.copy()
-    for key in nested:
-        copy[key] = nested[key]()
-    return copy

@@ -8,29 +8,30 @@ from pydantic import BaseModel
 
 from kcode_session_history.domain.chatend import approvals
 from kcode_session_history.domain.chatend.boxes import BoxOwner, trusted_content
-from kcode_session_history.domain.chatend.decide import Draft, trusted_box_created
+from kcode_session_history.domain.chatend.decide import Draft, box_creation
 from kcode_session_history.domain.chatend.events import (
     BoxCreated,
     BoxRetired,
+    ToolCompleted,
     ToolInvoked,
     box_named_in,
-    trusted_event,
 )
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.objects import NewObject
-from kcode_session_history.domain.chatend.tool_calls import completion_of
+from kcode_session_history.domain.chatend.tool_calls import MESSAGE_TOOL, completion_of
 from kcode_session_history.domain.checks import require_count, require_filled, require_list
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.domain.json_values import MAX_DEPTH, FrozenDict, freeze
+from kcode_session_history.domain.json_values import MAX_DEPTH, FrozenDict, freeze, thaw
 from kcode_session_history.domain.messages import media, packing
 from kcode_session_history.domain.messages.added_messages import AddedMessages
 from kcode_session_history.domain.messages.entries import Entry
 from kcode_session_history.domain.messages.formats import dialects
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS
 from kcode_session_history.domain.messages.media import Extract
-from kcode_session_history.domain.messages.parts import Call, Reading, Result
-from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE
-from kcode_session_history.domain.values import NOTHING
+from kcode_session_history.domain.messages.parts import Call, Reading, Result, holder
+from kcode_session_history.domain.values import NOTHING, unchecked
+
+_tool_invoked, _tool_completed = unchecked(ToolInvoked), unchecked(ToolCompleted)
 
 _BOXES = {
     "system": ("System message", BoxOwner.SYSTEM),
@@ -52,8 +53,11 @@ def require_messages(messages: object, format: str, *, strict: bool = True) -> l
     """Take a list of messages, or a provider's whole response, as JSON."""
     if (reply := _reply_in(messages, format)) is not None:
         messages = reply
-    elif isinstance(messages, BaseModel):
-        raise InvalidInputError(f"messages must be a list, not {type(messages).__name__}")
+    elif isinstance(messages, BaseModel | Mapping):
+        raise InvalidInputError(
+            f"messages must be a list, or a whole response in the format {format!r:.40} "
+            f"that has a message; this {type(messages).__name__} is neither"
+        )
     items: list[Any] = []
     for index, given in enumerate(require_list(cast(Iterable[object], messages), "messages")):
         reply = _reply_in(given, format) if strict else None
@@ -92,7 +96,7 @@ def pop_messages(draft: Draft, count: int | None) -> list[Any]:
             draft.add(BoxRetired(box_id=box_id))
         for call in draft.calls.all():
             if (
-                call.tool_instance == TOOL_INSTANCE
+                call.tool_instance == MESSAGE_TOOL
                 and (caller := box_named_in(call.arguments)) in popped
             ):
                 draft.add(completion_of(call, {"ok": False, "boxId": caller, "retired": True}))
@@ -113,7 +117,21 @@ def _reply_in(given: object, format: str) -> list[Any] | None:
     fields = dict(given)
     if isinstance(choices := fields.get("choices"), list):
         fields["choices"] = _dumped(choices[:1], MAX_DEPTH)
-    return DIALECTS[format].reply_of(fields)
+    reply = DIALECTS[format].reply_of(fields)
+    if reply and DIALECTS[format].is_cut_off(fields):
+        return [*reply[:-1], *_without_half_call(thaw(as_json(reply[-1], "the reply")), format)]
+    return reply
+
+
+def _without_half_call(last: Any, format: str) -> list[Any]:
+    """Remove a call that a reply ends in, since its arguments may be incomplete."""
+    call = next(reversed(dialects.read(last, format).parts), None)
+    if not isinstance(call, Call) or last.get("status") == "completed":
+        return [last]
+    if not call.path:
+        return []
+    del holder(last, call.path)[call.path[-1]]
+    return [last]
 
 
 def _add_message(draft: Draft, item: Any, format: str, strict: bool, pinned: bool) -> list[Extract]:
@@ -127,8 +145,9 @@ def _add_message(draft: Draft, item: Any, format: str, strict: bool, pinned: boo
     # Every piece of it has been checked, and a second walk would double the cost of a turn.
     content = trusted_content(text, NOTHING, FrozenDict(metadata))
     box_id = draft.next_id
-    created = trusted_box_created("box_created", box_id, *_box_for(reading, box_id), content)
-    draft.events.append(trusted_event(box_id, draft.recorded_at, created))
+    draft.events.append(
+        box_creation(box_id, draft.recorded_at, *_box_for(reading, box_id), content)
+    )
     for part in reading.parts:
         if isinstance(part, Call):
             if strict or part.id not in draft.calls.identified:
@@ -137,7 +156,7 @@ def _add_message(draft: Draft, item: Any, format: str, strict: bool, pinned: boo
             if strict:
                 approvals.next_status(draft, part.id, "add_result")
             if (call := draft.calls.identified.get(part.id)) and not part.running:
-                draft.add(completion_of(call, {"ok": part.ok, "boxId": box_id}))
+                _close(draft, call, part, box_id)
     return extracts
 
 
@@ -153,8 +172,7 @@ def _add_media(draft: Draft, box_id: BoxId, extracts: list[Extract]) -> None:
     assert isinstance(old, BoxCreated)
     metadata = FrozenDict(old.content.metadata | {media.KEY: freeze(references)})
     content = trusted_content(old.content.text, NOTHING, metadata)
-    created = trusted_box_created("box_created", box_id, old.name, old.owner, content)
-    draft.events[index] = trusted_event(box_id, event.recorded_at, created)
+    draft.events[index] = box_creation(box_id, event.recorded_at, old.name, old.owner, content)
 
 
 def _reopen_calls(draft: Draft, newest_first: Iterable[Entry], popped: Collection[BoxId]) -> None:
@@ -175,19 +193,30 @@ def _reopen_calls(draft: Draft, newest_first: Iterable[Entry], popped: Collectio
 
 def _box_for(reading: Reading, box_id: BoxId) -> tuple[str, BoxOwner]:
     if reading.role == "tool":
-        return "Tool result", BoxOwner.tool(TOOL_INSTANCE, str(box_id))
+        return "Tool result", BoxOwner.tool(MESSAGE_TOOL, str(box_id))
     return _BOXES[reading.role]
 
 
 def _open(draft: Draft, call: Call, box_id: BoxId) -> None:
-    draft.add(
-        ToolInvoked(
-            tool_instance=TOOL_INSTANCE,
-            tool_name=call.name,
-            arguments={"boxId": box_id},
-            invocation_id=call.id,
-        )
+    invoked = _tool_invoked(
+        type="tool_invoked",
+        tool_instance=MESSAGE_TOOL,
+        tool_name=call.name,
+        arguments=FrozenDict(boxId=box_id),
+        invocation_id=call.id,
     )
+    draft.add_checked(invoked)
+
+
+def _close(draft: Draft, call: ToolInvoked, result: Result, box_id: BoxId) -> None:
+    completed = _tool_completed(
+        type="tool_completed",
+        tool_instance=call.tool_instance,
+        tool_name=call.tool_name,
+        outcome=FrozenDict(ok=result.ok, boxId=box_id),
+        invocation_id=call.invocation_id,
+    )
+    draft.add_checked(completed)
 
 
 def _dumped(value: Any, levels_left: int) -> object:

@@ -1,6 +1,6 @@
 """Groups messages into turns, and links each part to the earlier one that it answers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,7 @@ class Conversation:
 
     def __init__(
         self,
-        outcomes: Mapping[tuple[BoxId, str], EventResult],
+        outcome_of: Callable[[BoxId, str], EventResult | None],
         changed_before: Callable[[BoxId], bool],
     ) -> None:
         self.turns: list[ModelTurn] = []
@@ -85,8 +85,10 @@ class Conversation:
         """For each format, the newest block before which the provider takes no message."""
         self.exports: dict[str, list[Any]] = {}
         """What `Export` keeps of each turn, by format. It is cut back when a turn changes."""
+        self.follows_others = False
+        """Whether earlier turns are sent before these, which nothing here refers to."""
         self.changed_before = changed_before
-        self._outcomes = outcomes
+        self._outcome_of = outcome_of
         # Parts compare by value, so these two know them by `id()`.
         self._links: dict[int, Link] = {}
         self._needs: dict[int, Link] = {}
@@ -147,7 +149,7 @@ class Conversation:
             self._paused.append(link)
         # Of one reply's open calls with one ID, only the first is tracked and can be answered.
         elif not (waiting and waiting.turn is turn):
-            link.outcome = self._outcomes.get((entry.box_id, call_id))
+            link.outcome = self._outcome_of(entry.box_id, call_id)
             self._waiting[call_id] = link
             self._running.pop(call_id, None)
 

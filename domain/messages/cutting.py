@@ -93,7 +93,9 @@ def _with_longest(message: Message, longest: int) -> Message:
 
 def _pieces(message: Message) -> Iterator[tuple[Path, str, bool]]:
     """Yield each text that can be cut, with its path, and whether it spells an object."""
-    for part in flattened(message.parts):
+    # Words beside a result are the user's.
+    parts = [it for it in message.parts if message.role != "tool" or type(it) is not Text]
+    for part in flattened(parts):
         if isinstance(part, Text):
             yield part.path, part.text, False
         elif isinstance(part, Call) and part.arguments_path:

@@ -17,7 +17,6 @@ from kcode_session_history.domain.messages.parts import (
     Part,
     ProviderSummary,
     Reading,
-    Result,
     Text,
     flattened,
 )
@@ -190,8 +189,5 @@ def is_reasoning(entry: Entry) -> bool:
     return any(part is REASONING for part in entry.parts)
 
 
-def _has_media(parts: Sequence[object]) -> bool:
-    for part in parts:
-        if type(part) is Media or (type(part) is Result and _has_media(part.parts)):
-            return True
-    return False
+def _has_media(parts: Sequence[Part]) -> bool:
+    return Media in map(type, flattened(parts))

@@ -1,8 +1,8 @@
 """Divides a context into exchanges, the units in which it is folded, and finds what must stay."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.ledger import Ledger
@@ -11,6 +11,7 @@ from kcode_session_history.domain.messages.entries import Entry, Words, is_instr
 from kcode_session_history.domain.messages.parts import Call, Result, Text
 from kcode_session_history.domain.messages.pins import Pins
 from kcode_session_history.domain.messages.transcript import Transcript
+from kcode_session_history.domain.messages.unpacking import entry_of
 
 
 @dataclass(slots=True, eq=False)
@@ -31,10 +32,11 @@ class Outline:
         With `keeps_ties`, replies that carry on from one another are one exchange. A long run of
         them, such as a program's calls, can be folded only without.
         """
-        self._boxes, transcript = ledger.boxes, ledger.view(Transcript)
+        self._ledger, self._boxes, transcript = ledger, ledger.boxes, ledger.view(Transcript)
         self._entries, self._conversation = transcript.entries, transcript.conversation()
         self.results = {it for it, entry in self._entries.items() if self._is_result(entry)}
         """The boxes that hold what a tool or a controller gave."""
+        self.results.update(self._media_of_results())
         self._questions = [it for it in self._entries if self._is_question(it)]
         self.whole = self._protected(block) | ledger.view(Pins).pinned
         """The boxes that are never shortened."""
@@ -49,6 +51,8 @@ class Outline:
         self._join_turns(keeps_ties)
         self.fresh = [it for it in sorted(self.results - self.whole) if self._is_fresh(it, block)]
         """The results that the model has yet to see. They stay with their calls, but may be cut."""
+        self.steering = self._newest_steering()
+        """The result that has the user's newest words beside it, or 0. Those words stay."""
         self._mark_staying()
         self.exchanges = self._in_order()
         """The exchanges, oldest first."""
@@ -62,6 +66,23 @@ class Outline:
         is_tools = self._boxes[entry.box_id].owner.kind in ("tool", "controller")
         return is_tools or any(type(part) is Result for part in entry.parts)
 
+    def _media_of_results(self) -> Iterator[BoxId]:
+        """Find the bare media after a result. In Chat, only a user's message can carry it."""
+        for before, entry in pairwise(self._entries.values()):
+            if before.role == "tool" and entry.role == "user":
+                whole = self._unshortened(entry.box_id)
+                if whole.has_media and not _has_text(whole):
+                    yield entry.box_id
+
+    def _unshortened(self, box_id: BoxId) -> Entry:
+        box = self._boxes[box_id]
+        return entry_of(self._ledger, box, None) if box.compact else self._entries[box_id]
+
+    def _newest_steering(self) -> BoxId:
+        asked = self._questions[-1] if self._questions else 0
+        later = (self._entries[it] for it in self.results if it > asked)
+        return max((it.box_id for it in later if it.role == "tool" and _has_text(it)), default=0)
+
     def _is_question(self, box_id: BoxId) -> bool:
         return self._boxes[box_id].owner.kind == "user" and box_id not in self.results
 
@@ -72,8 +93,10 @@ class Outline:
     def _protected(self, block: BoxId) -> set[BoxId]:
         instructions = [it for it, entry in self._entries.items() if is_instruction(entry)]
         blocks = [entry.box_id for entry in self._conversation.blocks.values()]
-        ends = [*self._questions[:1], *self._questions[-1:]]
-        return {*instructions, *(box_id for box_id in (*blocks, *ends) if box_id >= block)}
+        # A message with media may only be a tool's picture with a caption.
+        worded = (it for it in reversed(self._questions) if not self._unshortened(it).has_media)
+        ends = [*self._questions[:1], *self._questions[-1:], *islice(worded, 1)]
+        return {*instructions, *(it for it in (*blocks, *ends) if it >= block)}
 
     def _join_turns(self, keeps_ties: bool) -> None:
         for turn in self._conversation.turns:
@@ -94,7 +117,7 @@ class Outline:
             self._exchange_of.update(dict.fromkeys(exchange.box_ids, largest))
 
     def _mark_staying(self) -> None:
-        for box_id in self._exchange_of.keys() & {*self.whole, *self.fresh}:
+        for box_id in self._exchange_of.keys() & {*self.whole, *self.fresh, self.steering}:
             self._exchange_of[box_id].stays = True
         # Without the call that it needs, a message that stays could not be sent.
         for entry, needed in reversed(self._conversation.ties):

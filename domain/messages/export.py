@@ -3,14 +3,17 @@
 Each turn is worked out once, and again only if a later message changes it.
 """
 
-import marshal
 import sys
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from operator import add, attrgetter, sub
+from typing import Any, Self
 
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.objects import ObjectAccess
+from kcode_session_history.domain.json_lists import JsonList
+from kcode_session_history.domain.json_values import FrozenDict, freeze_parsed, thaw
 from kcode_session_history.domain.messages import media
 from kcode_session_history.domain.messages.conversation import Conversation
 from kcode_session_history.domain.messages.entries import (
@@ -21,24 +24,30 @@ from kcode_session_history.domain.messages.entries import (
     weigh,
 )
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS
-from kcode_session_history.domain.messages.parts import Item
+from kcode_session_history.domain.messages.parts import Item, Other
+from kcode_session_history.domain.messages.settled import SettledTurns, ids_of
 from kcode_session_history.domain.messages.turn_export import EXPORTS, SentTurn
 
 
 @dataclass(slots=True)
 class Outgoing:
-    """Copies of some messages, whose media is yet to be read. Hold no lock while you use it."""
+    """Messages for a caller, whose media is yet to be read. Hold no lock while you use it."""
 
     items: list[Item]
     format: str | None = None
-    with_media: list[Item] = field(default_factory=list)
-    """Those of the items that may have placeholders."""
+    with_media: list[int] = field(default_factory=list)
+    """The places of the items that may have placeholders."""
     starts_as_added: bool = False
     """Whether the first message was added in this format."""
 
     def messages(self, objects: ObjectAccess | None) -> list[Item]:
         """Return the messages, with their media."""
-        media.restore(self.with_media, objects)
+        for place in self.with_media:
+            item = self.items[place]
+            if type(item) is FrozenDict:  # It is shared.
+                self.items[place] = freeze_parsed(media.restore(thaw(item), objects))
+            else:
+                media.restore(item, objects)
         return DIALECTS[self.format].finish(self.items) if self.format else self.items
 
     def request(self, objects: ObjectAccess | None) -> dict[str, Any]:
@@ -49,53 +58,105 @@ class Outgoing:
 
 
 class Export:
-    """A conversation in one format. Hold its ledger's lock while you use it."""
+    """A conversation in one format. Hold its ledger's lock while you use it.
 
-    def __init__(self, conversation: Conversation, format: str) -> None:
-        self._format = format
-        self.block = conversation.blocks.get(format)
-        """The message with the provider's own newest compaction block."""
+    The conversation may be only the later turns, which follow some that a snapshot has settled.
+    """
+
+    def __init__(
+        self,
+        conversation: Conversation,
+        format: str,
+        settled: SettledTurns | None = None,
+        text: bytes = b"[]",
+    ) -> None:
+        """`text` has the messages of the settled turns."""
+        self.conversation, self._format = conversation, format
+        self.settled = settled = settled or SettledTurns()
         self.turns: list[SentTurn] = conversation.exports.setdefault(format, [])
-        for turn in conversation.turns[len(self.turns) :]:
-            self.turns.append(EXPORTS[format](conversation, self.turns, turn).sent())
+        self._items = JsonList(text, settled.count)
+        self._with_media = settled.with_media.copy()
+        self._sums = [(settled.count, settled.weight)]
+        """The number and the weight of the messages before each turn, and after the last."""
 
-    def outgoing(self) -> Outgoing:
-        """Return copies of the messages."""
-        shared = list(chain.from_iterable(sent.items for sent in self.turns))
-        copies: list[Item] = marshal.loads(marshal.dumps(shared, 2))
-        with_media, start = [], 0
-        for sent in self.turns:
+    @property
+    def block(self) -> Entry | None:
+        """The message with the provider's own newest compaction block."""
+        return self.conversation.blocks.get(self._format)
+
+    def updated(self) -> Self:
+        """Work out the turns that are new, or that the conversation has dropped from `turns`."""
+        turns, sums = self.turns, self._sums
+        if len(sums) > len(turns) + 1:
+            del sums[len(turns) + 1 :]
+            self._items.cut(sums[-1][0])
+            del self._with_media[bisect_left(self._with_media, sums[-1][0]) :]
+        for turn in self.conversation.turns[len(turns) :]:
+            sent = EXPORTS[self._format](self.conversation, turns, turn).sent()
+            (count, weight), own = sums[-1], weigh(sent.items, self._format, sent.has_media)
+            turns.append(sent)
+            sums.append((count + len(sent.items), Weight(*map(add, weight, own))))
+            self._items.extend(sent.items)
             if sent.has_media:
-                with_media += copies[start : start + len(sent.items)]
-            start += len(sent.items)
-        entries = (it for sent in self.turns for it in chain(sent.turn.reply, sent.turn.after))
-        first = next(entries, None)
-        return Outgoing(
-            copies, self._format, with_media, bool(first and first.format == self._format)
-        )
+                self._with_media += range(count, count + len(sent.items))
+        return self
+
+    def outgoing(self, *, copy: bool = True) -> Outgoing:
+        """Return the messages: copies, or read-only ones that are shared."""
+        items = self._items.copies() if copy else self._items.shared()
+        return Outgoing(items, self._format, self._with_media.copy(), self._starts_as_added())
 
     def weight(self, until: EventId = sys.maxsize) -> Weight:
         """Measure what the provider counts: all of it, or what was there after an event."""
         block = self.block.box_id if self.block and self.block.box_id <= until else 0
-        weights = [Weight(1)]  # The opening bracket.
-        for sent in self.turns:
-            if block <= sent.turn.first_box and sent.turn.last_box <= until:
-                weights.append(self._weigh(sent))
-                continue
-            for entry in chain(sent.turn.reply, sent.turn.after):
+        turns = self.conversation.turns
+        first = bisect_left(turns, block, key=attrgetter("first_box"))
+        end = max(first, bisect_right(turns, until, key=attrgetter("last_box")))
+        whole = self._sums[end][1]
+        if first:
+            whole = Weight(*map(sub, whole, self._sums[first][1]))
+        weights = [Weight(1), whole]  # The first is the opening bracket.
+        for turn in chain(turns[:first], turns[end:]):
+            for entry in chain(turn.reply, turn.after):
                 if entry.box_id <= until and is_counted(entry, block):
                     weights.append(entry.weight(self._format))
         return total(weights)
 
     def size_in_bytes(self) -> int:
         """Measure the whole request, with its media and all that precedes a compaction block."""
-        whole = total([Weight(1), *map(self._weigh, self.turns)])
-        return whole.size + whole.media_bytes
+        whole = self._sums[-1][1]
+        return 1 + whole.size + whole.media_bytes
 
-    def _weigh(self, sent: SentTurn) -> Weight:
-        if sent.weight is None:
-            sent.weight = weigh(sent.items, self._format, sent.has_media)
-        return sent.weight
+    def settle(self) -> tuple[SettledTurns, bytes] | None:
+        """Return all but the last turn for a snapshot, if later turns can do without them."""
+        if not self.turns:
+            return None
+        *earlier, last = self.conversation.turns
+        has_begun = self.turns[-2].has_begun if earlier else self.conversation.follows_others
+        is_waiting = any(
+            type(link.part) is Other and link.answer is None and not link.is_abandoned
+            for turn in earlier
+            for link in turn.links
+        )
+        if self.block or is_waiting or last.thinking_is_stale or not has_begun:
+            return None
+        count, weight = self._sums[-2]
+        return SettledTurns(
+            count,
+            last.first_box,
+            weight,
+            self._starts_as_added(),
+            self._with_media[: bisect_left(self._with_media, count)],
+            media.mark(),
+            self.conversation.traits,
+            self.settled.ids.union(ids_of(earlier)),
+        ), self._items.to_json(count)
+
+    def _starts_as_added(self) -> bool:
+        if self.conversation.follows_others:
+            return self.settled.starts_as_added
+        turn = next(iter(self.conversation.turns), None)
+        return turn is not None and (turn.reply or turn.after)[0].format == self._format
 
 
 def is_counted(entry: Entry, block: BoxId) -> bool:

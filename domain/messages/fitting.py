@@ -159,7 +159,7 @@ class Fitting:
 
     def _gauge(self, ledger: Ledger) -> Gauge:
         if self._format is None:
-            return TextGauge(ledger, self._now)
+            return TextGauge(ledger, self._now, self._limit_of(ledger))
         return MessageGauge(ledger, self._format, self._image_tokens, self._limit_of(ledger))
 
 

@@ -34,7 +34,7 @@ class CompactorInput:
         """Tell whether the boxes still say what they did, and nobody has folded any since."""
         boxes = [ledger.boxes[box_id] for box_id in self.box_ids]
         is_same = all(box.active and box.canonical_event <= self.made_at for box in boxes)
-        return is_same and not ledger.view(Folds).moved_after(self.made_at)
+        return is_same and ledger.view(Folds).moved_at <= self.made_at
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ def compaction(
 ) -> tuple[Compacted, int]:
     """Return the event that folds some exchanges, and the size of its summary within a space."""
     folds, box_ids = ledger.view(Folds), list(chain.from_iterable(exchanges))
-    old, all_folded = folds.current, len(folds.exchanges) + len(box_ids)
+    old, all_folded = folds.current, folds.folded_count + len(box_ids)
     span = [*box_ids, old.first, old.last] if old else box_ids
     text = old.event.summary if old else ""
     left_out = old.event.left_out + len(box_ids) if old and text else all_folded

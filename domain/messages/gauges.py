@@ -8,9 +8,10 @@ from math import ceil
 from typing import Protocol
 
 from kcode_session_history.domain.chatend import notices
+from kcode_session_history.domain.chatend.box_table import Box
 from kcode_session_history.domain.chatend.boxes import Dehydrated, Summarized
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.projection import (
     MARKER,
     SEPARATOR,
@@ -40,6 +41,7 @@ from kcode_session_history.domain.messages.export import Export, Outgoing, is_co
 from kcode_session_history.domain.messages.formats.anthropic import without_loose_thinking
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS
 from kcode_session_history.domain.messages.parts import Call, Reading
+from kcode_session_history.domain.messages.surplus import Surplus
 from kcode_session_history.domain.messages.transcript import Transcript
 from kcode_session_history.domain.messages.unpacking import entry_of, message_of
 
@@ -88,20 +90,27 @@ class TextGauge:
 
     block = 0
 
-    def __init__(self, ledger: Ledger, now: str) -> None:
+    def __init__(self, ledger: Ledger, now: str, limit: int) -> None:
         self._ledger = ledger
         self._footer = ledger.view(RenderedText).footer(now)
-        fold = ledger.view(Folds).current
-        self._summary_place = fold.last if fold else 0
+        _, self._summary_place = ledger.view(Folds).place
+        self._surplus = surplus = _surplus_over_text(ledger, limit)
+        self._blamed = 0
+        """The part of the surplus that goes with boxes which are still shown."""
+        if surplus.in_content:
+            sent = (ledger.boxes[it] for it in ledger.view(Folds).shown if it <= surplus.sent_at)
+            self._blamed = surplus.share(Weight(sum(map(self._text_size, sent))))
 
     def tokens(self) -> int:
-        return self._footer.estimated_tokens
+        gone = (self._surplus.in_content - self._blamed) // ESTIMATED_BYTES_PER_TOKEN
+        return max(self._footer.estimated_tokens - gone, 0)
 
     def excess(self, limit: int) -> int:
         return (self.tokens() - limit) * ESTIMATED_BYTES_PER_TOKEN
 
     def budget(self, limit: int) -> int:
-        return self._footer.context_bytes - len(self._footer.text) - self.excess(limit)
+        boxes = self._footer.context_bytes - len(self._footer.text) + self._blamed
+        return boxes - self.excess(limit)
 
     def size(self, entry: Entry) -> int:
         box = self._ledger.boxes[entry.box_id]
@@ -128,7 +137,13 @@ class TextGauge:
     def _with_markers(self, box: Box, markers: list[EventId]) -> int:
         # The markers before the summary are not shown.
         shown = len(markers) - bisect_right(markers, self._summary_place)
-        return byte_length(item_text(box)) + len(SEPARATOR) + shown * len(MARKER + SEPARATOR)
+        size = self._text_size(box)
+        blamed = self._surplus.share(Weight(size)) if box.id <= self._surplus.sent_at else 0
+        return size + blamed + shown * len(MARKER + SEPARATOR)
+
+    @staticmethod
+    def _text_size(box: Box) -> int:
+        return byte_length(item_text(box)) + len(SEPARATOR)
 
 
 class MessageGauge:
@@ -138,11 +153,14 @@ class MessageGauge:
         self._ledger, self._format = ledger, format
         self._image_size = image_tokens * ESTIMATED_BYTES_PER_TOKEN
         transcript = ledger.view(Transcript)
-        self._outcomes, export = transcript.outcomes, Export(transcript.conversation(), format)
+        self._outcome_of, export = transcript.outcome_of, transcript.export(format)
         self.block = export.block.box_id if export.block else 0
         weight = export.weight()
         self._size = self._counted(weight)
-        self._offset = self._calibration()
+        self._surplus = surplus = self._surplus_over_messages(limit)
+        if surplus.in_content:
+            earlier = transcript.export(format, weighed_from=surplus.sent_at)
+            self._size += surplus.share(earlier.weight(surplus.sent_at))
         # Where the bytes near their limit, a box's size is its larger share of the two limits.
         most = DIALECTS[format].MAX_REQUEST_BYTES * _BYTES_PERCENT // 100
         in_bytes = export.size_in_bytes() if self.block else weight.size + weight.media_bytes
@@ -151,17 +169,19 @@ class MessageGauge:
         self._byte_scale = scale if 2 * in_bytes > most else 0
 
     def tokens(self) -> int:
-        return max(0, raw_tokens(self._size + self._offset))
+        return max(0, raw_tokens(self._size + self._surplus.fixed))
 
     def excess(self, limit: int) -> int:
         return max((self.tokens() - limit) * ESTIMATED_BYTES_PER_TOKEN, self._byte_excess)
 
     def budget(self, limit: int) -> int:
-        return limit * ESTIMATED_BYTES_PER_TOKEN - self._offset - 1
+        return limit * ESTIMATED_BYTES_PER_TOKEN - self._surplus.fixed - 1
 
     def size(self, entry: Entry) -> int:
         weight = total([self._without_thinking(entry), *self._outcomes_of(entry)])
         counted = self._counted(weight) if not self.block or is_counted(entry, self.block) else 0
+        if counted and entry.box_id <= self._surplus.sent_at:
+            counted += self._surplus.share(weight)
         if self._byte_scale:
             return max(counted, ceil((weight.size + weight.media_bytes) * self._byte_scale))
         return counted
@@ -183,7 +203,7 @@ class MessageGauge:
 
     def as_sent(self, bodies: Mapping[BoxId, str | None], summary: str) -> Outgoing:
         transcript = self._ledger.view(Transcript)
-        conversation = Conversation(self._outcomes, lambda _: True)
+        conversation = Conversation(self._outcome_of, lambda _: True)
         conversation.append(Words(0, "user", summary))
         for box_id, body in bodies.items():
             entry = transcript.entries[box_id]
@@ -191,12 +211,12 @@ class MessageGauge:
                 whole, entry = entry, entry_of(self._ledger, self._ledger.boxes[box_id], body)
                 entry.after_reasoning = whole.after_reasoning
             conversation.append(entry)
-        return Export(conversation, self._format).outgoing()
+        return Export(conversation, self._format).updated().outgoing()
 
     def _outcomes_of(self, entry: Entry) -> Iterator[Weight]:
         """Measure the results that events have given to a message's calls."""
         for call in (part for part in entry.parts if type(part) is Call):
-            if outcome := self._outcomes.get((entry.box_id, call.id)):
+            if outcome := self._outcome_of(entry.box_id, call.id):
                 yield Message(entry.box_id, Reading("tool", [outcome.result])).weight(self._format)
 
     def _has_thinking(self, entry: Entry) -> bool:
@@ -211,8 +231,7 @@ class MessageGauge:
     def _counted(self, weight: Weight) -> int:
         return weight.size + weight.media * self._image_size
 
-    def _calibration(self) -> int:
-        """Return what the provider last counted beyond our estimate, such as tool definitions."""
+    def _surplus_over_messages(self, limit: int) -> Surplus:
         anchor = self._ledger.anchor
         match anchor and anchor.provider_data:
             case {
@@ -221,8 +240,20 @@ class MessageGauge:
                 # A count from before the provider's own compaction says nothing about now.
                 if not self.block or sent.get("block") == self.block:
                     counted = (anchor.input_tokens or 0) * ESTIMATED_BYTES_PER_TOKEN
-                    return counted - self._counted(Weight(size, media))
-        return 0
+                    weight = Weight(size, media)
+                    return Surplus.of(self._ledger, counted - self._counted(weight), weight, limit)
+        return Surplus()
+
+
+def _surplus_over_text(ledger: Ledger, limit: int) -> Surplus:
+    anchor = ledger.anchor
+    if anchor is None or not anchor.input_tokens or anchor.context_bytes is None:
+        return Surplus()
+    size = anchor.input_tokens * ESTIMATED_BYTES_PER_TOKEN - anchor.context_bytes
+    match anchor.provider_data:
+        case {"sent": {"media": int(media)}}:  # The text has none, so none of it is to blame.
+            return Surplus.of(ledger, size, Weight(anchor.context_bytes, media), limit)
+    return Surplus.of(ledger, size, Weight(anchor.context_bytes), limit)
 
 
 def cut_to_size(ledger: Ledger, gauge: Gauge, box: Box, size: int) -> str:

@@ -87,6 +87,16 @@ def references(content: BoxContent) -> list[tuple[PendingId, int, str, Path]]:
     return found
 
 
+def mark() -> str:
+    """Return what starts a placeholder in this process."""
+    return _MARK
+
+
+def with_our_mark(text: bytes, old_mark: str) -> bytes:
+    """Take over the placeholders in JSON that another process has written."""
+    return text.replace(old_mark.encode(), _MARK.encode())
+
+
 def placeholder(name: PendingId, length: int, encoding: str = "base64") -> str:
     """Return what stands in a message for an object's data."""
     return f"{_MARK}{name} {length} {encoding}>"

@@ -49,7 +49,7 @@ def read_usage(given: object, model: str | None, pricing: Pricing, now: datetime
         raise InvalidInputError(f"usage must be an object, not {type(usage).__name__}")
     if _inputs(usage) is None and _count(usage, "completion_tokens", "output_tokens") is None:
         raise InvalidInputError("usage has none of input_tokens, prompt_tokens and output_tokens")
-    if model is None:
+    if model is None or model == "":  # Some servers send an empty name.
         model = _name(response, "model") or pricing.default_model
     else:
         model = require_filled(model, "model")
@@ -62,7 +62,7 @@ def read_usage(given: object, model: str | None, pricing: Pricing, now: datetime
         for run in runs or [usage]
     ]
     passes[-1] = passes[-1]._replace(web_searches=_web_searches(usage, reply))
-    tokens = _total(passes, usage)
+    tokens = _total(passes, usage) if runs else passes[0].tokens
     data = {
         "usageIsDelta": True,
         "nonCachedInputTokens": tokens.input_tokens,
@@ -157,9 +157,10 @@ def _billed(usage: dict[str, Any], model: str) -> BilledPass:
 def _count(usage: dict[str, Any], *names: str) -> int | None:
     """Return the first of some counts that is there. A dot leads into an object."""
     for name in names:
-        found: Any = usage
-        for key in name.split("."):
-            found = found.get(key) if isinstance(found, dict) else None
+        outer, _, inner = name.partition(".")
+        found = usage.get(outer)
+        if inner:
+            found = found.get(inner) if isinstance(found, dict) else None
         if found is not None:
             return require_count(found, f"usage.{name}")
     return None

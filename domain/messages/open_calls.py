@@ -6,9 +6,9 @@ from typing import Any
 from kcode_session_history.domain.chatend.approvals import ApprovalStatuses, ToolCallStatus
 from kcode_session_history.domain.chatend.events import ToolInvoked, box_named_in
 from kcode_session_history.domain.chatend.ledger import Ledger
+from kcode_session_history.domain.chatend.tool_calls import MESSAGE_TOOL
 from kcode_session_history.domain.json_values import thaw
 from kcode_session_history.domain.messages.parts import Call, parse_object
-from kcode_session_history.domain.messages.transcript import TOOL_INSTANCE
 from kcode_session_history.domain.messages.unpacking import message_of
 
 
@@ -38,7 +38,7 @@ def open_calls(ledger: Ledger) -> list[ToolCall]:
 
 
 def _arguments(ledger: Ledger, call: ToolInvoked) -> Any:
-    is_message = call.tool_instance == TOOL_INSTANCE
+    is_message = call.tool_instance == MESSAGE_TOOL
     box = ledger.boxes.get(box_named_in(call.arguments) or 0) if is_message else None
     message = message_of(ledger, box) if box else None
     for part in message.parts if message else ():

@@ -112,6 +112,8 @@ class Other:
     """The ID by which a later part answers this one."""
     needs: str | None = None
     """The ID of the earlier part that this one answers."""
+    parts: Sequence["Part"] = ()
+    """The media inside it."""
 
 
 @dataclass(slots=True)
@@ -196,11 +198,11 @@ def unknown(value: object) -> Other:
 
 
 def flattened(parts: Iterable[Part]) -> Iterator[Part]:
-    """Go through parts, and through those inside each result."""
+    """Go through parts, and through those inside each."""
     for part in parts:
         yield part
-        if type(part) is Result:
-            yield from part.parts
+        if (type(part) is Result or type(part) is Other) and part.parts:
+            yield from flattened(part.parts)
 
 
 def words(part: Part) -> str:

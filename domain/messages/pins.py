@@ -1,5 +1,7 @@
 """Pins, which keep `fit` from shortening a box."""
 
+from typing import ClassVar
+
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import BoxCreated, CanonicalUpdated, Event
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
@@ -11,6 +13,8 @@ from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 
 class Pins(View):
     """The pinned boxes. The newest `BoxPinned` event or `pinned` key in metadata decides."""
+
+    SAVED: ClassVar = {"pinned": set[BoxId]}
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)

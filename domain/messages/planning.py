@@ -12,10 +12,11 @@ from itertools import chain
 from typing import NamedTuple, Self
 
 from kcode_session_history.domain.chatend import notices
+from kcode_session_history.domain.chatend.box_table import Box
 from kcode_session_history.domain.chatend.decide import Draft
 from kcode_session_history.domain.chatend.events import BoxSummarized
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.views.folds import Compacted, Folds
 from kcode_session_history.domain.messages import folding
 from kcode_session_history.domain.messages.cutting import water_level
@@ -191,10 +192,12 @@ class Plan:
             return None
         if self._ledger.boxes[box_id].phase == "dehydrated":
             return None
+        words = "\n".join(part.text for part in entry.parts if type(part) is Text)
+        if box_id == outline.steering:
+            return f"{notices.hidden(box_id)}\n{words}"
         if box_id in outline.results:
             return notices.hidden(box_id)
         if entry.has_media and not any(type(part) is Call for part in entry.parts):
-            words = "\n".join(part.text for part in entry.parts if type(part) is Text)
             return f"{words}\n{notices.hidden(box_id)}" if words.strip() else notices.hidden(box_id)
         return None
 
@@ -227,7 +230,10 @@ class Plan:
     def _hide_bystanders(self) -> None:
         """Hide the calls that stay for the sake of their results. It is the last resort."""
         for box_id in self._outline.bystanders():
-            self._shorten(box_id, notices.hidden(box_id))
+            is_steering = box_id == self._outline.steering
+            self._shorten(
+                box_id, (is_steering and self._hidden_body(box_id)) or notices.hidden(box_id)
+            )
 
     def _room(self, budget: int, share: float) -> _Room:
         fixed = self._fixed()

@@ -1,6 +1,7 @@
 """The tool with which the model reads what is hidden, cut or folded."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
 
@@ -83,19 +84,25 @@ def _read(ledger: Ledger, box_id: BoxId, offset: int, length: int) -> str:
 
 def _search(ledger: Ledger, query: str, offset: int, length: int) -> str:
     """Search the boxes. What the model cannot see comes first, and then the newest."""
-    words, folded = query.casefold().split(), ledger.view(Folds).exchanges
+    words, shown = query.casefold().split(), ledger.view(Folds).shown
     hits = []
-    for box in reversed(ledger.boxes.values()):
+    for box in reversed([*ledger.boxes.values()]):
         text = _OWN_TEXT.sub("", box.content.text).casefold() if box.active else ""
         if all(word in text for word in words):
             hits.append(box)
-    hits.sort(key=lambda box: box.compact is None and box.id not in folded)
-    shown = hits[offset : offset + length // (_SNIPPET + 100)]
+    hits.sort(key=lambda box: box.compact is None and box.id in shown)
+    listed = hits[offset : offset + length // (_SNIPPET + 100)]
     lines = [f"{_PREFIX} {len(hits)} box(es) with those words]"]
-    for box in shown:
-        start = max(box.content.text.casefold().find(words[0]) - _SNIPPET // 3, 0)
+    for box in listed:
+        start = max(_place_of(words[0], box.content.text) - _SNIPPET // 3, 0)
         snippet = " ".join(box.content.text[start : start + _SNIPPET].split())
         lines.append(f"box {box.id}, {box.name[:40]}, near offset {start}: {snippet}")
-    if (end := offset + len(shown)) < len(hits):
+    if (end := offset + len(listed)) < len(hits):
         lines.append(f"[There are more: pass offset {end}]")
     return "\n".join(lines)
+
+
+def _place_of(word: str, text: str) -> int:
+    """Find a folded word in a text. Folding makes some letters longer, such as the German ß."""
+    folded = text.casefold().find(word)
+    return bisect_left(range(len(text)), folded, key=lambda end: len(text[:end].casefold()))

@@ -10,7 +10,6 @@ from kcode_session_history.domain.messages.conversation import Conversation, Lin
 from kcode_session_history.domain.messages.entries import (
     Entry,
     Message,
-    Weight,
     Words,
     is_instruction,
     is_reasoning,
@@ -50,7 +49,6 @@ class SentTurn:
     """The calls that are sent, each with the ID that it is sent under."""
     has_begun: bool = True
     """Whether any message but a system one has been sent by the end of this turn."""
-    weight: Weight | None = None
 
 
 class TurnExport:
@@ -64,7 +62,9 @@ class TurnExport:
         self._conversation, self._earlier, self._turn = conversation, earlier, turn
         self._dialect = DIALECTS[self.format]
         self._first_box = conversation.first_boxes.get(self.format, 0)
-        self._is_first = not (turn.number and earlier[turn.number - 1].has_begun)
+        self._is_first = not (
+            earlier[turn.number - 1].has_begun if turn.number else conversation.follows_others
+        )
         self._call_ids: dict[Link, str] = {}
         self._choose_calls()
 

@@ -6,10 +6,11 @@ from itertools import product
 from typing import cast
 
 from kcode_session_history.domain.chatend import notices
+from kcode_session_history.domain.chatend.box_table import Box
 from kcode_session_history.domain.chatend.boxes import BoxContent, Summarized
 from kcode_session_history.domain.chatend.events import BoxCreated, PendingKind
 from kcode_session_history.domain.chatend.identifiers import BoxId, PendingId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger
+from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.projection import hydrated_body
 from kcode_session_history.domain.errors import NotFoundError
 from kcode_session_history.domain.messages import cutting, media, packing

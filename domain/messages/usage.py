@@ -15,9 +15,9 @@ from kcode_session_history.domain.chatend.views.folds import Compacted, Compacti
 from kcode_session_history.domain.chatend.views.rendered_text import RenderedText
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.errors import NotFoundError
-from kcode_session_history.domain.messages.export import Export
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS, require_format
 from kcode_session_history.domain.messages.metering import SERVER_TOOLS, Usage
+from kcode_session_history.domain.messages.surplus import SENT_AT
 from kcode_session_history.domain.messages.transcript import Transcript
 
 _SERVER_LABEL = re.compile(rf"^\[(?:compaction|{'|'.join(SERVER_TOOLS)})\]$", re.MULTILINE)
@@ -55,9 +55,9 @@ def add_receipt(
         growth = sum(byte_length(item_text(box) + SEPARATOR) for box in later if box)
         size = ledger.view(RenderedText).footer(now, -growth).context_bytes
         sent = _sent(ledger, format, sent_at)
-    return draft.add(
+    return draft.add_checked(
         kinds.ProviderReceipt(
-            manifest_hash=f"event-{sent_at}",
+            manifest_hash=f"{SENT_AT}{sent_at}",
             input_tokens=tokens,
             output_tokens=usage.output_tokens,
             context_bytes=size,
@@ -90,12 +90,10 @@ def _sent(ledger: Ledger, format: str | None, sent_at: EventId) -> dict[str, Any
     """Weigh the messages that were sent: in the format given, or else in the newest one's."""
     transcript = ledger.view(Transcript)
     if format is None:
-        format = next(
-            filter(None, (it.format for it in reversed(transcript.entries.values()))), None
-        )
+        format = transcript.newest_format()
         if format not in DIALECTS:
             return {}
-    export = Export(transcript.conversation(), require_format(format))
+    export = transcript.export(require_format(format), weighed_from=sent_at)
     weight, block = export.weight(sent_at), export.block.box_id if export.block else 0
     sent = {"format": format, "bytes": weight.size, "media": weight.media}
     return {"sent": sent | {"block": block} if 0 < block <= sent_at else sent}

@@ -84,8 +84,11 @@ class FrameScan:
     damage: CorruptionError | None = None
 
 
-def scan(data: bytes, at: int, base: int, path: str) -> FrameScan:
-    """Decode the frames from index `at` of `data`, which starts at offset `base` of its file."""
+def scan(data: bytes, at: int, base: int, path: str, *, is_tail: bool = True) -> FrameScan:
+    """Decode the frames from index `at` of `data`, which starts at offset `base` of its file.
+
+    A batch that is not closed is dropped, unless `data` is known not to be the file's tail.
+    """
     found = FrameScan(base + at)
     payloads, ends, size = found.payloads, found.ends, len(data)
     unpack, prefix = _PREFIX.unpack_from, _PREFIX.size
@@ -110,7 +113,8 @@ def scan(data: bytes, at: int, base: int, path: str) -> FrameScan:
             problem = None if _only_zeros(data, at) else _diagnose(kind, length, digest, payload)
             break
         at = end
-    del payloads[closed:], ends[closed:]
+    if is_tail:
+        del payloads[closed:], ends[closed:]
     if problem:
         found.damage = CorruptionError(problem, path, base + at)
     return found

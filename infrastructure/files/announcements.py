@@ -11,15 +11,11 @@ pollers notice the replacement and do a full scan.
 import os
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
-from kcode_session_history.application.ports.catalog import Listing
-from kcode_session_history.domain.control.state import Key
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 from kcode_session_history.infrastructure.files.scratch import Scratch
-from kcode_session_history.infrastructure.memory.memory_indexes import MemoryCatalog
 
 MAX_ANNOUNCEMENT_BYTES = 1024 * 1024
 
@@ -72,47 +68,3 @@ class Announcements:
         with Scratch(self._files, os.path.dirname(self._path)) as scratch:
             scratch.write([f"\n{secrets.token_hex(8)}\n".encode()])
             scratch.rename(self._path)
-
-
-class FileCatalog(MemoryCatalog):
-    """The catalog of a directory. It lives in memory, so no crash can leave it wrong."""
-
-    def __init__(
-        self, files: Files, layout: Layout, feed: Announcements, on_drop: Callable[[str], None]
-    ) -> None:
-        super().__init__()
-        self._files = files
-        self._layout = layout
-        self._feed = feed
-        self._on_drop = on_drop
-        self._outdated: set[str] = set()
-
-    def outdated(self) -> Collection[str]:
-        try:
-            changed = self._feed.poll()
-            if changed is None:
-                # Include logs, because a session that is being created may have no journal yet.
-                on_disk = self._layout.group(self._files.names(self._layout.sessions))
-                changed = {*on_disk, *self._listings.copy()}
-            with self._lock:
-                self._outdated |= changed
-                return sorted(self._outdated)
-        except BaseException:
-            self._feed.rewind()
-            raise
-
-    def put(self, listing: Listing, new_keys: Iterable[Key]) -> None:
-        with self._lock:
-            super().put(listing, new_keys)
-            self._settle(listing.record.id)
-
-    def drop(self, session_id: str) -> None:
-        with self._lock:
-            super().drop(session_id)
-            self._settle(session_id)
-        self._on_drop(session_id)
-
-    def _settle(self, session_id: str) -> None:
-        self._outdated.discard(session_id)
-        if not self._outdated:
-            self._outdated = set()  # an emptied set keeps its table, and is slow to iterate

@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import sys
+import time
 
 _NO_FULL_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 
@@ -63,6 +64,15 @@ class Disk:
         except FileNotFoundError:
             return None
         return status.st_size, (status.st_ino, status.st_mtime_ns)
+
+    def backdate(self, path: str) -> None:
+        """Set a path's time of change a little into the past."""
+        past = time.time_ns() - 2 * 10**9
+        os.utime(path, ns=(past, past))
+
+    def boot(self) -> int:
+        """Return a number that changes when the machine restarts, and seldom otherwise."""
+        return int(time.time() - time.monotonic()) // 10
 
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)

@@ -135,9 +135,7 @@ class FileJournals(TailRecorder, Journals):
         return not self.read_after(session_id, version) and self._cursors.get(session_id) is cursor
 
     def raw_journal(self, session_id: str) -> bytes:
-        with suppress(MissingFileError), self._files.open(self._layout.journal(session_id)) as fd:
-            return self._files.read(fd)
-        return b""
+        return self._files.read_file(self._layout.journal(session_id))
 
     def forget(self, session_id: str) -> None:
         """Drop the cached cursor of a journal."""

@@ -4,12 +4,16 @@ import os
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import count, repeat
 from typing import Any
 from uuid import UUID
 
 from eventsourcing.persistence import IntegrityError, StoredEvent
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from kcode_session_history.application.ports.streams import (
     Fence,
@@ -17,12 +21,14 @@ from kcode_session_history.application.ports.streams import (
     LogHeader,
     LogInfo,
     Logs,
+    RangeReader,
 )
 from kcode_session_history.domain.errors import ConflictError, NotFoundError
 from kcode_session_history.infrastructure.codecs import frames
 from kcode_session_history.infrastructure.codecs.log_mapper import TOPIC
 from kcode_session_history.infrastructure.files.file_journals import FileJournals
 from kcode_session_history.infrastructure.files.layout import Layout
+from kcode_session_history.infrastructure.files.log_cursor import LogCursor
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 from kcode_session_history.infrastructure.files.scratch import Scratch
 from kcode_session_history.infrastructure.stored_events import (
@@ -32,19 +38,12 @@ from kcode_session_history.infrastructure.stored_events import (
     check_payloads,
 )
 
+_COMPARED_BYTES = 8192
+_read_bookmark = TypeAdapter(tuple[str, int, list[int], list[int]]).validator.validate_json
 
-@dataclass(slots=True)
-class _LogCursor:
-    """How far a log has been verified. `ends[n]` is the offset that follows event n."""
 
-    header: LogHeader
-    ends: "array[int]"
-    end: int
-    sealed: bool = False
-
-    @property
-    def length(self) -> int:
-        return len(self.ends) - 1
+def _digest(head: bytes, tail: bytes) -> str:
+    return sha256(head + tail).hexdigest()
 
 
 @dataclass(slots=True, eq=False)
@@ -84,7 +83,7 @@ class FileLogs(TailRecorder, Logs):
         self._files = files
         self._layout = layout
         self._on_create = on_create
-        self._cursors: dict[str, _LogCursor] = {}
+        self._cursors: dict[str, LogCursor] = {}
         self._durable: dict[str, int] = {}
         """For each log that is open for writing, the offset up to which it is known durable."""
 
@@ -123,8 +122,10 @@ class FileLogs(TailRecorder, Logs):
                 check_follows(stored_events, cursor.length)
                 batch, ends = frames.encode_batch(stored_events, cursor.end)
                 self._files.append(fd, path, batch, cursor.end, size)
-                cursor.ends.extend(ends)
+                del self._cursors[session_id]  # An exception must not leave it half changed.
+                cursor.extend(ends)
                 cursor.end = self._durable[session_id] = ends[-1]
+                self._cursors[session_id] = cursor
         except MissingFileError:
             raise self._missing(session_id) from None
 
@@ -163,14 +164,68 @@ class FileLogs(TailRecorder, Logs):
         except MissingFileError:
             raise self._missing(session_id) from None
 
-    def is_sealed(self, session_id: str) -> bool:
-        # No event ends like a seal, so the last bytes decide, unless a crash left zeros there.
-        disk, seal = self._files.disk, frames.frame(frames.SEAL, b"")
+    def bookmark(self, session_id: str, length: int) -> str | None:
         with suppress(MissingFileError), self._files.locked(self._layout.log(session_id)) as fd:
+            cursor, _ = self._current(session_id, fd)
+            if cursor.length == length and not cursor.sealed:
+                digest = _digest(*self._both_ends(fd, cursor.end))
+                return to_json([digest, cursor.end, cursor.marks.tolist(), cursor.recent]).decode()
+        return None
+
+    def resume(self, session_id: str, length: int, bookmark: str) -> bool:
+        path = self._layout.log(session_id)
+        with suppress(MissingFileError, ValidationError), self._files.locked(path) as fd:
+            digest, end, marks, recent = _read_bookmark(bookmark)
+            head, tail = self._both_ends(fd, end)
+            if _digest(head, tail) == digest:
+                header, _ = frames.decode_header(
+                    self._files.read(fd, 0, marks[0]), path, session_id
+                )
+                cursor = LogCursor(header, array("Q", marks), recent, length, end)
+                self._cursors.setdefault(session_id, cursor)
+                return True
+        return False
+
+    def reader(self, session_id: str) -> RangeReader:
+        path = self._layout.log(session_id)
+        with self._files.locked(path) as fd:
+            cursor = copy(self._current(session_id, fd)[0])
+
+        def read(after: int, last: int) -> Sequence[StoredEvent]:
+            known, start = cursor.before(after)
+            try:
+                with self._files.open(path) as fd:
+                    data = self._files.read(fd, start, cursor.after(last) - start)
+            except MissingFileError:
+                return []
+            found = frames.scan(data, 0, start, path, is_tail=False)
+            if found.damage:
+                raise found.damage
+            return _LazyEvents(session_id, after + 1, found.payloads[after - known : last - known])
+
+        return read
+
+    def is_open_at(self, session_id: str, length: int) -> bool:
+        if (cursor := self._cursors.get(session_id)) is None:
+            return False
+        end = cursor.end  # It is read first, since another thread may be appending.
+        if cursor.length != length or cursor.sealed or self._durable.get(session_id, end) != end:
+            return False
+        with suppress(MissingFileError), self._files.open(self._layout.log(session_id)) as fd:
+            return self._files.disk.size(fd) == end
+        return False
+
+    def is_sealed(self, session_id: str) -> bool:
+        return not self.is_surely_open(session_id) and self.info(session_id).sealed
+
+    def is_surely_open(self, session_id: str) -> bool:
+        """Tell from its last bytes alone that a log exists, and is not sealed."""
+        # No event ends like a seal, so they decide, unless a crash left zeros there.
+        disk, seal = self._files.disk, frames.frame(frames.SEAL, b"")
+        with suppress(MissingFileError), self._files.open(self._layout.log(session_id)) as fd:
             end = disk.read(fd, len(seal), max(0, disk.size(fd) - len(seal)))
-            if end != seal and not end.endswith(b"\0"):
-                return False
-        return self.info(session_id).sealed
+            return end != seal and not end.endswith(b"\0")
+        return False
 
     def note_activity(self, session_id: str, now: int) -> None:
         with self._files.open(self._layout.activity(session_id), os.O_RDWR | os.O_CREAT) as fd:
@@ -190,6 +245,11 @@ class FileLogs(TailRecorder, Logs):
         """Drop the cached state of a log."""
         self._cursors.pop(session_id, None)
         self._durable.pop(session_id, None)
+
+    def _both_ends(self, fd: int, end: int) -> tuple[bytes, bytes]:
+        """Read the start of a log and what precedes an offset, which tell it from any other."""
+        size = min(end, _COMPARED_BYTES)
+        return self._files.read(fd, 0, size), self._files.read(fd, end - size, size)
 
     def _check_fence(self, session_id: str, fence: Fence) -> None:
         """Check a fence. The claimant needs no check: here it lives as long as its process."""
@@ -214,30 +274,31 @@ class FileLogs(TailRecorder, Logs):
         self.forget(session_id)
         return NotFoundError(f"session {session_id} has no log")
 
-    def _current(self, session_id: str, fd: int) -> tuple[_LogCursor, int]:
+    def _current(self, session_id: str, fd: int) -> tuple[LogCursor, int]:
         cursor, size = self._cursors.get(session_id), self._files.disk.size(fd)
         if cursor is None or size != cursor.end:
             cursor, _ = self._scan(session_id, fd, cursor.length if cursor else 0)
         return cursor, size
 
-    def _scan(self, session_id: str, fd: int, known: int) -> tuple[_LogCursor, list[bytes]]:
+    def _scan(self, session_id: str, fd: int, known: int) -> tuple[LogCursor, list[bytes]]:
         """Verify the log after its first `known` events. Return the cursor and those payloads."""
         path = self._layout.log(session_id)
         # Remove the cursor first, so that damage leaves none for a later write to trust.
         cursor = self._cursors.pop(session_id, None)
         if cursor and known and self._files.disk.size(fd) >= cursor.end:
-            kept = min(known, cursor.length)
-            base = cursor.ends[kept]
+            kept, base = cursor.before(known)
             found = frames.scan(self._files.read(fd, base), 0, base, path)
-            del cursor.ends[kept + 1 :]
         else:
             data = self._files.read(fd)
             header, start = frames.decode_header(data, path, session_id)
-            kept, cursor = 0, _LogCursor(header, array("Q", [start]), start)
+            kept, cursor = 0, LogCursor.at_start(header, start)
             found = frames.scan(data, start, 0, path)
         if found.damage:
             raise found.damage
-        cursor.ends.extend(found.ends)
+        seen = cursor.length - kept
+        if seen and found.ends[seen - 1 : seen] != [cursor.before(cursor.length)[1]]:
+            return self._scan(session_id, fd, known)  # It was rewritten, so read all of it.
+        cursor.extend(found.ends[seen:])
         cursor.end, cursor.sealed = found.end, found.sealed
         self._cursors[session_id] = cursor
         return cursor, found.payloads[known - kept :]

@@ -1,6 +1,7 @@
 """The list of completed sessions: a file that is only appended to, and an index over it."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from kcode_session_history.application.ports.catalog import Position
@@ -17,12 +18,14 @@ from kcode_session_history.infrastructure.files.operations import (
 from kcode_session_history.infrastructure.memory.memory_indexes import MemoryReceipts
 
 _COMPARED_BYTES = 256
+_SHORTCUTS = 100
 
 
 class FileReceipts:
     """The receipts file. Only new lines are read, unless the file has been edited."""
 
-    def __init__(self, files: Files, layout: Layout) -> None:
+    def __init__(self, files: Files, layout: Layout, is_live: Callable[[str], bool]) -> None:
+        self._is_live, self._shortcuts = is_live, _SHORTCUTS
         self._files = files
         self._layout = layout
         self._path = layout.receipts
@@ -52,6 +55,11 @@ class FileReceipts:
         return receipt
 
     def find(self, key: Key) -> CompletionReceipt | None:
+        # A short-lived process that works on a few sessions need not read the whole list.
+        if self._shortcuts and key.kind == "session" and self._seen is None:
+            self._shortcuts -= 1
+            if self._is_live(key.value):
+                return None
         return self.current().find(key)
 
     def all(self) -> list[CompletionReceipt]:
@@ -59,6 +67,13 @@ class FileReceipts:
 
     def page(self, after: Position | None, limit: int | None) -> list[CompletionReceipt]:
         return self.current().page(after, limit)
+
+    def check(self) -> tuple[receipt_lines.ReceiptScan, int]:
+        """Read the whole list afresh, and go on past damage. Return the file's size too."""
+        data = b""
+        with suppress(MissingFileError), self._files.locked(self._path) as fd:
+            data = self._files.read(fd)
+        return receipt_lines.scan(data, 0, self._path), len(data)
 
     def current(self) -> MemoryReceipts:
         """Return the index, updated with every receipt written so far."""

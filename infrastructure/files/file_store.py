@@ -13,8 +13,9 @@ from kcode_session_history.domain.chatend.events import allocates_object
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.checks import is_plain_id
 from kcode_session_history.domain.control.claims import Holder
+from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.records import CompletionReceipt
-from kcode_session_history.domain.control.state import Key
+from kcode_session_history.domain.control.state import SNAPSHOT, Key
 from kcode_session_history.domain.errors import (
     CorruptionError,
     NotFoundError,
@@ -24,17 +25,21 @@ from kcode_session_history.domain.errors import (
 from kcode_session_history.infrastructure.codecs import CODECS, journal_lines
 from kcode_session_history.infrastructure.codecs.journal_mapper import is_settled
 from kcode_session_history.infrastructure.files import scratch
-from kcode_session_history.infrastructure.files.announcements import Announcements, FileCatalog
+from kcode_session_history.infrastructure.files.announcements import Announcements
+from kcode_session_history.infrastructure.files.clean_state import CleanState
 from kcode_session_history.infrastructure.files.disk import Disk
 from kcode_session_history.infrastructure.files.file_archive import FileArchive
+from kcode_session_history.infrastructure.files.file_catalog import HINTED, FileCatalog
 from kcode_session_history.infrastructure.files.file_journals import FileJournals
 from kcode_session_history.infrastructure.files.file_logs import FileLogs
 from kcode_session_history.infrastructure.files.file_objects import FileObjects
 from kcode_session_history.infrastructure.files.file_receipts import FileReceipts
+from kcode_session_history.infrastructure.files.file_snapshots import FileSnapshots
 from kcode_session_history.infrastructure.files.intents import Intents
 from kcode_session_history.infrastructure.files.layout import (
     ACTIVITY,
     JOURNAL,
+    UNSETTLED,
     Layout,
     SessionFiles,
 )
@@ -93,6 +98,7 @@ class FileStore(Store):
     journals: FileJournals
     objects: FileObjects
     receipts: FileReceipts
+    catalog: FileCatalog
 
     def __init__(
         self, layout: Layout, *, read_only: bool = False, disk: Disk | None = None
@@ -110,9 +116,14 @@ class FileStore(Store):
         self.journals = FileJournals(files, layout, self.feed, self._intents)
         self.logs = FileLogs(files, layout, self.journals, self._note_created)
         self.objects = FileObjects(files, layout)
-        self.receipts = FileReceipts(files, layout)
+        self.receipts = FileReceipts(files, layout, self._is_surely_live)
         self.archive = FileArchive(files, layout)
         self.catalog = FileCatalog(files, layout, self.feed, self._forget)
+        self.snapshots = FileSnapshots(files, layout)
+        self._clean_state = CleanState(files, layout)
+        self._is_clean = False
+        """Whether no completed session is known to have left files."""
+        self._needs_full_check = True
         self._presence: scratch.Scratch | None = None
 
     @classmethod
@@ -122,7 +133,10 @@ class FileStore(Store):
         """Open a data directory. Unless it is read-only, create any missing directories."""
         layout = Layout(os.path.abspath(root))
         store = cls(layout, read_only=read_only, disk=disk)
-        exists, directories = store.files.exists, (layout.sessions, layout.archive, layout.run)
+        exists, directories = (
+            store.files.exists,
+            (layout.sessions, layout.archive, layout.cache, layout.run),
+        )
         if read_only:
             if not (exists(layout.sessions) or exists(layout.receipts)):
                 raise NotFoundError(f"there is no session history at {layout.root}")
@@ -175,12 +189,23 @@ class FileStore(Store):
         session_id = receipt.session_id
         if session_id is None:
             return self.receipts.append(receipt)
+        self.files.before_scratch()
         self.feed.announce(session_id)
+        on_interruption(self._clean_state.withdraw)
         listed = self.receipts.append(receipt)
         if listed.session_id == session_id:
             try:
-                self._delete(session_id, [self.layout.object(session_id, it) for it in objects])
+                hints = (
+                    self.layout.hint(it)
+                    for it in keys_of(receipt, commands=False)
+                    if it.kind in HINTED
+                )
+                self._delete(
+                    session_id, [*(self.layout.object(session_id, it) for it in objects), *hints]
+                )
             except StorageError as error:
+                with suppress(StorageError):
+                    self._clean_state.withdraw()
                 logger.warning("the next start-up will delete session %s: %s", session_id, error)
         return listed
 
@@ -188,22 +213,43 @@ class FileStore(Store):
         found = self.layout.group(self.files.names(self.layout.sessions))
         return [name for name, its in found.items() if its.has_log or its.has_journal]
 
+    def check_receipts(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
+        found, _ = self.receipts.check()
+        return found.receipts, found.damage
+
     def recover(self) -> None:
         files, layout = self.files, self.layout
         running = files.names(layout.run)
-        scratch.sweep(files, layout.run, running, _CLAIMANT)
+        self.catalog.unsettled = {
+            it.removesuffix(UNSETTLED) for it in running if it.endswith(UNSETTLED)
+        }
+        claimants = (f"{layout.run}/{name}" for name in running if name.endswith(_CLAIMANT))
+        alive = [scratch.in_use(files, path) for path in claimants]
+        same_boot, same_files = self._clean_state.compare()
+        self._needs_full_check = not (same_boot and all(alive) and (same_files or alive))
+        if self._needs_full_check:
+            self._clean_state.withdraw()
+            scratch.sweep(files, layout.run, running, _CLAIMANT)
         scratch.sweep(files, layout.run, running)
         for session_id in self._intents.marked(running):
             with self.lock(session_id):
                 self._intents.settle(session_id)
-        names = files.names(layout.sessions)
+        if self._needs_full_check or not same_files:
+            self._clear_leftovers()
+            self._clean_state.renew()
+        self._is_clean, files.before_scratch = True, self.claimant
+
+    def _clear_leftovers(self) -> None:
+        files, layout = self.files, self.layout
+        cached, names = files.names(layout.cache), files.names(layout.sessions)
         scratch.sweep(files, layout.sessions, names)
         completed = self.receipts.current()
-        for name in running:
-            if name.endswith(ACTIVITY) and completed.find(
-                Key("session", name.removesuffix(ACTIVITY))
-            ):
-                files.remove(f"{layout.run}/{name}")
+        derived = (
+            it for it, suffix in map(os.path.splitext, cached) if suffix in (ACTIVITY, SNAPSHOT)
+        )
+        for session_id in self.catalog.unsettled.union(derived):
+            if not files.exists(layout.log(session_id)):
+                self._remove_derived(session_id)
         for session_id, found in layout.group(names).items():
             if completed.find(Key("session", session_id)):
                 with self.lock(session_id):
@@ -212,9 +258,19 @@ class FileStore(Store):
                 self.remove_strays(session_id, found)
 
     def needs_recovery(self) -> Collection[str]:
-        names = self.files.names(self.layout.sessions)
-        ids = (name.removesuffix(JOURNAL) for name in names if name.endswith(JOURNAL))
-        return sorted(it for it in ids if self._needs_recovery(it) and is_plain_id(it))
+        found = self.catalog.unsettled
+        if self._needs_full_check:
+            names = self.files.names(self.layout.sessions)
+            ids = (name.removesuffix(JOURNAL) for name in names if name.endswith(JOURNAL))
+            found = found | {it for it in ids if self._needs_recovery(it)}
+        return sorted(filter(is_plain_id, found))
+
+    def recovered(self) -> None:
+        if self._needs_full_check:
+            self._clean_state.note()
+
+    def guess_session(self, key: Key) -> str | None:
+        return self.catalog.guess(key)
 
     def remove_strays(self, session_id: str, found: SessionFiles) -> None:
         """Remove object files that no event refers to. If the log is damaged or lost, keep all."""
@@ -239,8 +295,14 @@ class FileStore(Store):
     def close(self) -> None:
         with _presence_lock:
             if self._presence:
+                if self._is_clean:
+                    self._clean_state.renew()
                 self._presence.release()
                 self._presence = None
+
+    def _is_surely_live(self, session_id: str) -> bool:
+        """Tell without the receipts that a session has not completed: it would be sealed."""
+        return self._is_clean and is_plain_id(session_id) and self.logs.is_surely_open(session_id)
 
     def _needs_recovery(self, session_id: str) -> bool:
         # No lock is needed, because start-up does not have to recover a live writer's work.
@@ -263,14 +325,14 @@ class FileStore(Store):
         # The log goes last, because it is the lock. Nothing is synced: the receipt alone says that
         # a session is complete, and start-up deletes again whatever a power cut brings back.
         layout = self.layout
-        for path in (
-            *objects,
-            layout.activity(session_id),
-            layout.journal(session_id),
-            layout.log(session_id),
-        ):
+        self._remove_derived(session_id)
+        for path in (*objects, layout.journal(session_id), layout.log(session_id)):
             self.files.remove(path)
         self._forget(session_id)
+
+    def _remove_derived(self, session_id: str) -> None:
+        for path_of in (self.layout.activity, self.layout.snapshot, self.layout.unsettled):
+            self.files.remove(path_of(session_id))
 
     def _forget(self, session_id: str) -> None:
         self.logs.forget(session_id)

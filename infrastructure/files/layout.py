@@ -3,12 +3,16 @@
 import os
 import re
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from kcode_session_history.domain.chatend.identifiers import EventId
+from kcode_session_history.domain.control.state import Key
 
 LOG = ".session-log"
 JOURNAL = ".session-control"
 ACTIVITY = ".active"
+SNAPSHOT = ".snapshot"
+UNSETTLED = ".unsettled"
 
 _SESSION_FILE = re.compile(
     r"(?P<id>[A-Za-z0-9_-]+)\.session-(?P<part>log|control)"
@@ -37,6 +41,8 @@ class Layout:
         self.salvaged = os.path.join(root, "sessions", "salvaged")
         self.run = os.path.join(root, "sessions", "run")
         """Locks and the change feed. Nothing in it is needed once the store is closed."""
+        self.cache = os.path.join(root, "sessions", "cache")
+        """Snapshots and hints. Deleting them from a closed store loses nothing."""
         self.feed = os.path.join(self.run, "changes")
 
     def log(self, session_id: str) -> str:
@@ -46,7 +52,17 @@ class Layout:
         return f"{self.sessions}/{session_id}{JOURNAL}"
 
     def activity(self, session_id: str) -> str:
-        return f"{self.run}/{session_id}{ACTIVITY}"
+        return f"{self.cache}/{session_id}{ACTIVITY}"
+
+    def snapshot(self, session_id: str) -> str:
+        return f"{self.cache}/{session_id}{SNAPSHOT}"
+
+    def unsettled(self, session_id: str) -> str:
+        return f"{self.run}/{session_id}{UNSETTLED}"
+
+    def hint(self, key: Key) -> str:
+        name = sha256(f"{key.kind}:{key.value}".encode(errors="surrogatepass")).hexdigest()
+        return f"{self.cache}/{name[:32]}.key"
 
     def object(self, session_id: str, event_id: EventId) -> str:
         return f"{self.sessions}/{session_id}-{event_id - 1}.pending-object"

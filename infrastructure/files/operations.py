@@ -119,6 +119,8 @@ class Files:
         self.read_only = read_only
         self.unsynced: set[str] = set()
         """Paths whose sync failed. They refuse writes, since the kernel may have dropped data."""
+        self.before_scratch: Callable[[], object] = lambda: None
+        """Is called before a temporary file is made, which a crash could leave behind."""
         self.access = os.O_RDONLY if read_only else os.O_RDWR
 
     def open(self, path: str, flags: int = os.O_RDONLY) -> Opened:
@@ -151,6 +153,19 @@ class Files:
         done = self.disk.write(fd, data, offset)
         while done < len(data):
             done += self.disk.write(fd, memoryview(data)[done:], offset + done)
+
+    def read_file(self, path: str) -> bytes:
+        """Read a whole file. A missing one counts as empty."""
+        with suppress(MissingFileError), self.open(path) as fd:
+            return self.read(fd)
+        return b""
+
+    def overwrite(self, path: str, data: bytes) -> None:
+        """Replace a file's content in place, with no sync. Its readers must check what they get."""
+        with self.open(path, os.O_RDWR | os.O_CREAT) as fd:
+            self.write(fd, data, 0)
+            if self.disk.size(fd) > len(data):
+                self.disk.truncate(fd, len(data))
 
     def append(self, fd: int, path: str, data: bytes, end: int, size: int) -> None:
         """Durably write at `end`, after cutting any torn tail. A failure leaves no trace."""

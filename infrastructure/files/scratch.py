@@ -21,6 +21,8 @@ class Scratch:
     """A new, locked file. It is removed on exit unless it has been published."""
 
     def __init__(self, files: Files, directory: str, suffix: str = SUFFIX) -> None:
+        if suffix == SUFFIX:
+            files.before_scratch()
         self.size = 0
         self._files = files
         self._published = False

@@ -7,9 +7,10 @@ shows up only as a timeout, and it needs a round trip to detect a dead connectio
 import os
 import select
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from threading import Condition, Event, RLock, Thread
 from typing import Any, Self
 from weakref import WeakSet
@@ -19,7 +20,7 @@ from psycopg.pq import Format, TransactionStatus
 from psycopg.rows import DictRow, dict_row, tuple_row
 
 from kcode_session_history.application.interruptions import this_thread
-from kcode_session_history.domain.errors import ConflictError, StorageError
+from kcode_session_history.domain.errors import StorageError
 from kcode_session_history.infrastructure.postgres.location import Location
 
 WAIT_SECONDS = 30
@@ -27,6 +28,8 @@ IDLE_SECONDS = 10.0
 """How long an idle connection is kept."""
 POOLER_IDLE_SECONDS = 0.5
 """The same behind a pooler, where connecting is cheap and others wait for the server's."""
+
+_TRIES_BESIDE_FORKS = 5
 
 _SETTINGS = """
     SELECT set_config('application_name', 'session-history', false)
@@ -42,6 +45,11 @@ _SETTINGS = """
     -- Every query has an index. Force its use: a plan made for a small table is kept as it grows.
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off;
     SET plan_cache_mode = force_generic_plan;
+"""
+
+_STAY = """
+    SELECT set_config('idle_session_timeout', '0', false)
+    WHERE current_setting('idle_session_timeout', true) <> '0'
 """
 
 
@@ -62,11 +70,25 @@ class Connection(psycopg.Connection[DictRow]):
 
     raw: psycopg.RawCursor[tuple[Any, ...]]
     idle_since = 0.0
+    after_loan: "Callable[[Connection], None] | None" = None
+    """What becomes of it instead of going back to the pool."""
     _incoming: "select.poll"
 
     @classmethod
     def to(cls, location: Location) -> Self:
         """Connect, and change no setting."""
+        # A child that was forked meanwhile has the socket without knowing of it, and would keep
+        # our claims alive after our death. Closing ends the server's session for both of us.
+        for _ in range(_TRIES_BESIDE_FORKS):
+            ended = _forks["ended"]
+            self = cls._open(location)
+            if _forks["begun"] == ended:
+                return self
+            self.close()
+        return cls._open(location)
+
+    @classmethod
+    def _open(cls, location: Location) -> Self:
         try:
             self = cls.connect(
                 autocommit=True,
@@ -128,7 +150,7 @@ class Loan:
 
 
 class Pool:
-    """Lends out up to `pool_size` connections."""
+    """Lends out up to `pool_size` connections. After `close`, it keeps none between loans."""
 
     def __init__(self, location: Location, *, read_only: bool) -> None:
         self._location = location
@@ -153,11 +175,17 @@ class Pool:
         """Whether no connection is lent out."""
         return not self._loans
 
-    def connect(self) -> Connection:
-        """Open a connection outside the pool. The caller must close it."""
-        if self._closed.is_set():
-            raise ConflictError("the session history is closed")
-        return self.set_up(Connection.to(self._location))
+    def set_aside(self, connection: Connection) -> None:
+        """Take a connection out of the pool when its loan ends, until it is given to `dismiss`."""
+        connection.after_loan = _stay_connected
+
+    def dismiss(self, connection: Connection) -> None:
+        """Free the locks of a connection that was set aside, and close it, once no loan has it."""
+        with self._lock:
+            if any(loan.connection is connection for loan in self._loans):
+                connection.after_loan = _unlock_and_close
+                return
+        _unlock_and_close(connection)
 
     def lend(self, loan: Loan) -> Connection:
         """Give a loan its connection."""
@@ -173,7 +201,7 @@ class Pool:
                 if loan.connection.is_ready:
                     return loan.connection
                 loan.connection.close()
-        loan.connection = self.connect()
+        loan.connection = self.set_up(Connection.to(self._location))
         return loan.connection
 
     def take_back(self, loan: Loan) -> None:
@@ -188,11 +216,14 @@ class Pool:
                     connection.cancel_safe(timeout=1)
             connection.close()
         with self._lock:
+            if connection and connection.after_loan:
+                connection.after_loan(connection)
             self._freed.notify()
             self._loans.discard(loan)
             loan.connection = None
-            if connection and not connection.closed:
+            if connection and not (connection.closed or connection.after_loan):
                 self.keep(connection)
+            self._keep_sweeping()
 
     def keep(self, connection: Connection) -> None:
         """Keep an idle connection for the next loan."""
@@ -201,10 +232,7 @@ class Pool:
             self._idle.append(connection)
             if self._closed.is_set():
                 self.close()
-            elif self._sweeper is None:
-                sweeper = Thread(target=self._sweep, name="session-history-pool", daemon=True)
-                sweeper.start()
-                self._sweeper = sweeper
+            self._keep_sweeping()
 
     def close(self) -> None:
         self._closed.set()
@@ -218,6 +246,12 @@ class Pool:
             connection.close()
             raise
         return connection
+
+    def _keep_sweeping(self) -> None:
+        if self._sweeper is None and not self._closed.is_set():
+            sweeper = Thread(target=self._sweep, name="session-history-pool", daemon=True)
+            sweeper.start()
+            self._sweeper = sweeper
 
     def _has_room(self) -> bool:
         return len(self._loans) < self._location.pool_size
@@ -238,11 +272,24 @@ class Pool:
                     return
 
 
+def _stay_connected(connection: Connection) -> None:
+    with suppress(StorageError):
+        connection.script(_STAY)
+
+
+def _unlock_and_close(connection: Connection) -> None:
+    with closing(connection), suppress(StorageError):
+        if connection.is_ready:
+            connection.script("SELECT pg_advisory_unlock_all()")
+
+
 _connections: WeakSet[Connection] = WeakSet()
+_forks = Counter[str]()
 
 
 def _disown_connections() -> None:
     """Keep a forked child from talking on its parent's sockets, or keeping its claims alive."""
+    _forks.clear()
     with open(os.devnull, "rb") as nothing:
         for connection in _connections:
             with suppress(psycopg.Error):
@@ -250,4 +297,8 @@ def _disown_connections() -> None:
                 connection.close()
 
 
-os.register_at_fork(after_in_child=_disown_connections)
+os.register_at_fork(
+    before=partial(_forks.update, ["begun"]),
+    after_in_parent=partial(_forks.update, ["ended"]),
+    after_in_child=_disown_connections,
+)

@@ -15,6 +15,8 @@ from kcode_session_history.infrastructure.postgres.pool import Connection, stora
 
 _ROUNDS = 3
 _WAIT_MILLISECONDS = 2000
+_GRACE_MILLISECONDS = 200
+_ASK = b"SELECT pg_backend_pid()"
 
 
 def is_behind_pooler(connection: Connection, location: Location) -> bool:
@@ -25,13 +27,7 @@ def is_behind_pooler(connection: Connection, location: Location) -> bool:
         if first == connection.info.backend_pid:
             return False
         with closing(Connection.to(location)) as second:
-            # If the second one has to wait while the first is idle, each has a session to itself.
-            other = _server_of(second, _WAIT_MILLISECONDS)
-            is_shared = other == first or any(
-                _server_of(it) != server
-                for it, server in ((connection, first), (second, other))
-                for _ in range(_ROUNDS if server else 0)
-            )
+            is_shared = _shares_sessions(connection, first, second)
     except psycopg.Error as error:
         raise storage_error(error) from None
     if is_shared:
@@ -42,13 +38,39 @@ def is_behind_pooler(connection: Connection, location: Location) -> bool:
     return True
 
 
-def _server_of(connection: Connection, wait: int | None = None) -> int | None:
-    """Return the ID of the server process that answers, or `None` if none does in time."""
-    connection.pgconn.send_query(b"SELECT pg_backend_pid()")
-    answer = select.poll()
-    answer.register(connection.fileno(), select.POLLIN)
-    if not answer.poll(wait):
-        return None
+def _shares_sessions(first: Connection, its_server: int, second: Connection) -> bool:
+    second.pgconn.send_query(_ASK)
+    if not _has_answer(second, _WAIT_MILLISECONDS):
+        # The pooler is full. If it shares its sessions, the first one now waits behind the second.
+        if any(_server_of(first) != its_server for _ in range(_ROUNDS)):
+            return True
+        if not _has_answer(second, _GRACE_MILLISECONDS):
+            return False
+    other = _answer(second)
+    pairs = [(first, its_server), (second, other)]
+    return other == its_server or any(
+        _server_of(connection) != server for connection, server in pairs for _ in range(_ROUNDS)
+    )
+
+
+def _server_of(connection: Connection) -> int:
+    """Return the ID of the server process that answers."""
+    connection.pgconn.send_query(_ASK)
+    return _answer(connection)
+
+
+def _has_answer(connection: Connection, milliseconds: int | None) -> bool:
+    incoming = select.poll()
+    incoming.register(connection.fileno(), select.POLLIN)
+    while connection.pgconn.is_busy():  # A pooler may first send a notice about the wait.
+        if not incoming.poll(milliseconds):
+            return False
+        connection.pgconn.consume_input()
+    return True
+
+
+def _answer(connection: Connection) -> int:
+    _has_answer(connection, None)
     (result, *_) = iter(connection.pgconn.get_result, None)
     if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
         raise psycopg.errors.error_from_result(result)

@@ -16,13 +16,19 @@ from kcode_session_history.application.ports.streams import (
     LogHeader,
     LogInfo,
     Logs,
+    RangeReader,
     RewoundError,
+    SnapshotRecorder,
 )
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
 from kcode_session_history.infrastructure.postgres.database import Database
 from kcode_session_history.infrastructure.postgres.presence import Presence
 from kcode_session_history.infrastructure.postgres.schema import stored_text
-from kcode_session_history.infrastructure.stored_events import check_follows, check_payloads
+from kcode_session_history.infrastructure.stored_events import (
+    TailRecorder,
+    check_follows,
+    check_payloads,
+)
 
 # The base recorder returns no extra columns, so a wrong checksum is reported as a NULL topic.
 _SELECT = SQL("""
@@ -63,6 +69,20 @@ _APPEND_MANY = f"""
 _INFO = """
     SELECT created_at, length, sealed, size,
         (SELECT max(originator_version) FROM {schema}.log_events WHERE originator_id = $1)
+    FROM {schema}.logs WHERE session_id = $1
+"""
+# The checksums of the first events, and of those up to a position, tell a log from any other.
+_DIGEST = """
+    SELECT encode(sha256(
+        (SELECT string_agg(checksum, '') FROM (
+            (SELECT checksum FROM {schema}.log_events
+             WHERE originator_id = $1 AND originator_version <= least(16, $2::bigint)
+             ORDER BY originator_version)
+            UNION ALL
+            (SELECT checksum FROM {schema}.log_events
+             WHERE originator_id = $1 AND originator_version BETWEEN $2 - 31 AND $2
+             ORDER BY originator_version)
+        ) AS both_ends)), 'hex'), length
     FROM {schema}.logs WHERE session_id = $1
 """
 _APPEND_RECORDS = """
@@ -250,6 +270,19 @@ class PostgresLogs(_CheckedRecorder, Logs):
     def seal(self, session_id: str, length: int) -> None:
         self._write(_SEAL, session_id, length, Fence())
 
+    def bookmark(self, session_id: str, length: int) -> str | None:
+        for digest, stored_length in self.datastore.rows(_DIGEST, session_id, length):
+            return str(digest) if stored_length == length else None
+        return None
+
+    def resume(self, session_id: str, length: int, bookmark: str) -> bool:
+        return bool(self.datastore.value(_DIGEST, session_id, length) == bookmark)
+
+    def reader(self, session_id: str) -> RangeReader:
+        return lambda after, last: self.select_events(
+            session_id, gt=after, lte=last, limit=last - after
+        )
+
     def note_activity(self, session_id: str, now: int) -> None:
         statement = "UPDATE {schema}.logs SET last_activity = $2 WHERE session_id = $1"
         self.datastore.run(statement, session_id, now)
@@ -263,7 +296,9 @@ class PostgresLogs(_CheckedRecorder, Logs):
         self, statement: str, session_id: str, length: int, fence: Fence, *values: object
     ) -> None:
         lock, claimant = self.datastore.lock_key("session", session_id), fence.claimant
-        alive, now = (self._presence.lock_of(claimant), fence.now) if claimant else (None, None)
+        alive, now = (
+            (self._presence.lock_to_check(claimant), fence.now) if claimant else (None, None)
+        )
         self.datastore.hold(lock)
         conditions = session_id, length, lock, alive, fence.journal_version
         if self.datastore.run(statement, *conditions, now, *values):
@@ -274,6 +309,27 @@ class PostgresLogs(_CheckedRecorder, Logs):
         if info.length == length:
             raise FencedError(f"cannot write to session {session_id}: the claim was lost")
         raise IntegrityError(f"the log of {session_id} has {info.length} events")
+
+
+class PostgresSnapshots(TailRecorder, SnapshotRecorder):
+    """The snapshots. A snapshot states its own position, so each version is 1."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
+        for event in stored_events:
+            self._database.run(
+                "INSERT INTO {schema}.snapshots VALUES ($1, $2)"
+                " ON CONFLICT (session_id) DO UPDATE SET state = excluded.state",
+                event.originator_id,
+                event.state,
+            )
+
+    def read_after(self, originator_id: UUID | str, version: int) -> Sequence[StoredEvent]:
+        query = "SELECT state FROM {schema}.snapshots WHERE session_id = $1"
+        rows = [] if version else self._database.rows(query, originator_id)
+        return [StoredEvent(originator_id, 1, "snapshot", state) for (state,) in rows]
 
 
 def _start_of(events: Sequence[StoredEvent]) -> tuple[str, int]:

@@ -23,6 +23,7 @@ from kcode_session_history.infrastructure.postgres.postgres_indexes import (
 from kcode_session_history.infrastructure.postgres.postgres_recorders import (
     PostgresJournals,
     PostgresLogs,
+    PostgresSnapshots,
 )
 from kcode_session_history.infrastructure.postgres.presence import Presence
 
@@ -30,6 +31,7 @@ _DELETE_SESSION = """
     WITH objects AS (DELETE FROM {schema}.objects WHERE session_id = $1 RETURNING blob),
         chunks AS (DELETE FROM {schema}.chunks WHERE blob = ANY (ARRAY(SELECT blob FROM objects))),
         journal AS (DELETE FROM {schema}.control_events WHERE originator_id = $1),
+        snapshot AS (DELETE FROM {schema}.snapshots WHERE session_id = $1),
         events AS (DELETE FROM {schema}.log_events WHERE originator_id = $1)
     DELETE FROM {schema}.logs WHERE session_id = $1
 """
@@ -59,7 +61,8 @@ class PostgresStore(Store):
         self.catalog = PostgresCatalog(database)
         try:
             database.check_address()
-            schema.prepare(database, create=not read_only)
+            if schema.prepare(database, create=not read_only):
+                self.snapshots = PostgresSnapshots(database)
         except BaseException:
             self.close()
             raise

@@ -5,19 +5,12 @@ A process that loses that connection loses its claims, and continues under a new
 
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
 from threading import RLock
 from uuid import uuid4
 
 from kcode_session_history.domain.control.claims import Holder
-from kcode_session_history.domain.errors import StorageError
 from kcode_session_history.infrastructure.postgres.database import Database
 from kcode_session_history.infrastructure.postgres.pool import Connection
-
-_STAY = """
-    SELECT set_config('idle_session_timeout', '0', false)
-    WHERE current_setting('idle_session_timeout', true) <> '0'
-"""
 
 
 class Presence:
@@ -37,36 +30,42 @@ class Presence:
 
     def claimant(self) -> str:
         # Get a connection before the lock: a thread waiting for it may hold the pool's last one.
-        with self._database.atomic(), self._lock:
+        with self._database.atomic() as transaction, self._lock:
             if self._name is None or self.holder(self._name) is not Holder.US:
                 self.close()
-                name, self._connection = uuid4().hex, self._database.connections.connect()
-                self._connection.script(f"{_STAY}; SELECT pg_advisory_lock({self.lock_of(name)})")
+                # Not a new connection: behind a full pooler, it would wait for the very threads
+                # that wait for us.
+                name, self._connection = uuid4().hex, transaction.connection
+                self._database.connections.set_aside(self._connection)
+                self._connection.script(f"SELECT pg_advisory_lock({self._lock_of(name)})")
                 self._name = name
             self._last_needed = time.monotonic()
             return self._name
 
     def holder(self, claimant: str) -> Holder:
-        if not self.is_alive(self.lock_of(claimant)):
+        # Use a shared lock, so that concurrent checks never mistake each other for the holder.
+        lock = self.lock_to_check(claimant)
+        if lock and self._database.value(
+            "SELECT pg_try_advisory_xact_lock_shared($1::bigint)", lock
+        ):
             return Holder.DEAD
         return Holder.US if claimant == self._name else Holder.ANOTHER
 
-    def is_alive(self, lock: int) -> bool:
-        # Use a shared lock, so that concurrent checks never mistake each other for the holder.
-        return not self._database.value("SELECT pg_try_advisory_xact_lock_shared($1::bigint)", lock)
+    def lock_to_check(self, claimant: str) -> int | None:
+        """Return the lock that shows a claimant alive, unless this very transaction holds it."""
+        transaction = self._database.current
+        is_here = transaction and transaction.connection is self._connection
+        return None if is_here and claimant == self._name else self._lock_of(claimant)
 
     def close(self) -> None:
         """End this claimant, and return only once other processes can see that it is dead."""
         with self._lock:
             self._name = None
-            if connection := self._connection:
-                with closing(connection), suppress(StorageError):
-                    if connection.is_ready:
-                        connection.script("SELECT pg_advisory_unlock_all()")
+            if self._connection:
+                self._database.connections.dismiss(self._connection)
                 self._connection = None
 
-    def lock_of(self, claimant: str) -> int:
-        """Return the advisory lock that a claimant holds while it lives."""
+    def _lock_of(self, claimant: str) -> int:
         return self._database.lock_key("claimant", claimant)
 
     def _close_if_idle(self) -> bool:

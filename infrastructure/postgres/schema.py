@@ -92,6 +92,11 @@ _MIGRATIONS = {
     1: """
         ALTER TABLE {schema}.logs
             ADD journal_version bigint NOT NULL DEFAULT 0, ADD last_activity bigint;
+        CREATE TABLE {schema}.snapshots (
+            session_id text COLLATE "C" PRIMARY KEY,
+            state bytea NOT NULL
+        );
+        ALTER TABLE {schema}.snapshots ALTER state SET STORAGE EXTERNAL;
     """,
 }
 _VERSION = "SELECT version FROM {schema}.session_history_format"
@@ -110,8 +115,8 @@ def stored_text(stored: bytes, what: str) -> str:
         raise CorruptionError(f"{what} is not UTF-8") from None
 
 
-def prepare(database: Database, *, create: bool) -> None:
-    """Check the store's format. A writer makes missing tables, and migrates older ones."""
+def prepare(database: Database, *, create: bool) -> bool:
+    """Tell whether the store has today's format. A writer makes or migrates its tables."""
     if not database.value(_HAS_STORE, database.schema):
         if not create:
             raise NotFoundError(f"there is no session history in the schema {database.schema}")
@@ -120,10 +125,12 @@ def prepare(database: Database, *, create: bool) -> None:
     if version in _MIGRATIONS:
         if create:
             _migrate(database)
-    elif version != FORMAT_VERSION:
+        return create
+    if version != FORMAT_VERSION:
         raise UnsupportedFormatError(
             f"the schema {database.schema} has the format {version}, not {FORMAT_VERSION}"
         )
+    return True
 
 
 def _create(database: Database) -> None:

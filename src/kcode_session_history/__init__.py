@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from kcode_session_history.domain.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from kcode_session_history._api import *  # noqa: F403

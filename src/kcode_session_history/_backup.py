@@ -6,26 +6,28 @@ completes meanwhile is then in one list or the other, and if it is in both, its 
 
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from uuid import uuid4
 
 from kcode_session_history._transfer import (
     CopyReport,
     Progress,
     SessionParts,
+    archive_ids_of,
     copy_archived,
     copy_session,
-    sessions_in_progress,
 )
 from kcode_session_history.application.ports.store import Store
-from kcode_session_history.domain.control.state import Key
 from kcode_session_history.domain.errors import (
     DAMAGE,
     ConflictError,
     InvalidInputError,
     NotFoundError,
 )
+from kcode_session_history.infrastructure.files.file_archive import ARCHIVE_NAME
 from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.files.operations import MissingFileError, translated
 from kcode_session_history.infrastructure.files.scratch import write_whole
@@ -71,31 +73,39 @@ def backup_store(
 
 def _fill(old: Store, new: FileStore, progress: Progress) -> BackupReport:
     report, copied = BackupReport(), {}
-    for session_id in progress(sessions_in_progress(old), "Copying sessions"):
+    # Listed first, so that one which completes meanwhile is among the receipts that follow.
+    session_ids = {*old.session_ids()} - {it.session_id for it in old.check_receipts()[0]}
+    for session_id in progress(sorted(session_ids), "Copying sessions"):
         try:
             parts = SessionParts.read(old, session_id)
             if parts.header:
                 copy_session(old, new, session_id, parts)
                 copied[session_id] = len(parts.events), parts.objects()
         except (*DAMAGE, NotFoundError) as error:
-            if not old.receipts.find(Key("session", session_id)):
-                report.damaged[session_id] = str(error)
-                _copy_as_it_is(old, new, session_id)
-    receipts = old.receipts.all()
+            report.damaged[session_id] = str(error)
+            _copy_session_as_it_is(old, new, session_id)
+    receipts, damage = old.check_receipts()
     for receipt in progress(receipts, "Copying receipts"):
+        report.damaged.pop(receipt.session_id or "", None)  # It completed while it was read.
         try:
             copy_archived(old, new, receipt, report)
         except DAMAGE as error:
             report.damaged[receipt.session_id or receipt.session_object_id] = str(error)
+            _copy_archived_as_it_is(old, new, chain(*archive_ids_of(receipt)))
         with new.lock(receipt.session_id or ""):
             new.commit(receipt, copied.pop(receipt.session_id or "", (0, []))[1])
+    if damage:
+        report.damaged["the completed list"] = str(damage[0])
+        if isinstance(old, FileStore):
+            _copy_file(old, new, old.layout.receipts, new.layout.root)
+            _copy_archived_as_it_is(old, new, old.files.names(old.layout.archive))
     report.sessions, report.receipts = len(copied), len(receipts)
     report.events = sum(events for events, _ in copied.values())
     report.objects = sum(len(objects) for _, objects in copied.values())
     return report
 
 
-def _copy_as_it_is(old: Store, new: FileStore, session_id: str) -> None:
+def _copy_session_as_it_is(old: Store, new: FileStore, session_id: str) -> None:
     """Copy the files of a damaged session, so that it can still be salvaged from the backup."""
     if not isinstance(old, FileStore):
         return
@@ -104,6 +114,16 @@ def _copy_as_it_is(old: Store, new: FileStore, session_id: str) -> None:
         found = layout.group(old.files.names(layout.sessions)).get(session_id)
         objects = found.objects.values() if found else ()
         for path in (layout.log(session_id), layout.journal(session_id), *objects):
-            with suppress(MissingFileError), old.files.open(path) as fd:
-                copy = os.path.join(new.layout.sessions, os.path.basename(path))
-                write_whole(new.files, new.layout.sessions, copy, old.files.chunks(fd))
+            _copy_file(old, new, path, new.layout.sessions)
+
+
+def _copy_archived_as_it_is(old: Store, new: FileStore, archive_ids: Iterable[str]) -> None:
+    for name in filter(ARCHIVE_NAME.fullmatch, archive_ids):
+        if isinstance(old, FileStore) and not new.files.exists(f"{new.layout.archive}/{name}"):
+            _copy_file(old, new, f"{old.layout.archive}/{name}", new.layout.archive)
+
+
+def _copy_file(old: FileStore, new: FileStore, path: str, directory: str) -> None:
+    with suppress(MissingFileError), old.files.open(path) as fd:
+        copy = os.path.join(directory, os.path.basename(path))
+        write_whole(new.files, new.layout.sessions, copy, old.files.chunks(fd))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
 from eventsourcing.persistence import StoredEvent
@@ -27,7 +26,7 @@ _decode_record = CODECS.journal.to_domain_event
 
 @dataclass(slots=True)
 class CopyReport:
-    """What the target now holds, all of it read back and compared with the source."""
+    """What the target now holds."""
 
     sessions: int = 0
     events: int = 0
@@ -88,26 +87,45 @@ def sessions_in_progress(store: Store) -> list[str]:
 
 
 def copy_archived(old: Store, new: Store, receipt: CompletionReceipt, report: CopyReport) -> None:
-    """Copy all that a receipt names in the store's own archive, and check it."""
-    named = [receipt.session_object_id, receipt.control_object_id, *receipt.object_ids.values()]
-    required = {name: _is_archived(old, name) for name in named if isinstance(name, str)}
-    missing = [name for name, held in required.items() if not held]
-    # Completion put all of these in one archive, so finding only some means data was lost.
-    if receipt.control_object_id and missing and any(required.values()):
-        raise CorruptionError(f"the archive has lost {missing[0]}, of session {receipt.session_id}")
-    nodes = [name for name in receipt.node_ids.values() if _is_archived(old, name)]
-    for archive_id in chain(filter(required.get, required), nodes):
+    """Copy all that a receipt names in the store's own archive. Damage is raised at the end."""
+    required, nodes = archive_ids_of(receipt)
+    missing, damage = [], []
+    for archive_id in (*required, *nodes):
         try:
-            drain(new.archive.read(archive_id))
-        except (NotFoundError, CorruptionError):
-            new.archive.put(old.archive.read(archive_id))
-            drain(new.archive.read(archive_id))  # an ID is its data's hash, which reading checks
-        report.archived += 1
+            if _is_archived(old, archive_id):
+                _copy_entry(old, new, archive_id)
+                report.archived += 1
+            elif archive_id in required:
+                missing.append(archive_id)
+        except CorruptionError as error:
+            damage.append(error)
+    if damage:
+        raise damage[0]
+    # Completion put all of these in one archive, so finding only some means data was lost.
+    if receipt.control_object_id and 0 < len(missing) < len(required):
+        raise CorruptionError(f"the archive has lost {missing[0]}, of session {receipt.session_id}")
     report.elsewhere += missing
 
 
-def _is_archived(store: Store, archive_id: object) -> bool:
-    if not isinstance(archive_id, str) or not is_plain_id(archive_id):
+def archive_ids_of(receipt: CompletionReceipt) -> tuple[list[str], list[str]]:
+    """List what completion archived, and the nodes, which may be anywhere."""
+    named = [receipt.session_object_id, receipt.control_object_id, *receipt.object_ids.values()]
+    return (
+        [*dict.fromkeys(it for it in named if isinstance(it, str))],
+        [it for it in receipt.node_ids.values() if isinstance(it, str)],
+    )
+
+
+def _copy_entry(old: Store, new: Store, archive_id: str) -> None:
+    try:
+        drain(new.archive.read(archive_id))
+    except (NotFoundError, CorruptionError):
+        new.archive.put(old.archive.read(archive_id))
+        drain(new.archive.read(archive_id))  # an ID is its data's hash, which reading checks
+
+
+def _is_archived(store: Store, archive_id: str) -> bool:
+    if not is_plain_id(archive_id):
         return False
     try:
         next(store.archive.read(archive_id), None)

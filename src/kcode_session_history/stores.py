@@ -16,6 +16,7 @@ from kcode_session_history.application.ports.streams import (
     LogInfo,
     Logs,
     RewoundError,
+    SnapshotRecorder,
 )
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.receipts import keys_of
@@ -45,6 +46,7 @@ __all__ = [
     "Position",
     "Receipts",
     "RewoundError",
+    "SnapshotRecorder",
     "StagedObject",
     "Store",
     "StoredEvent",

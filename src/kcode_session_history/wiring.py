@@ -50,7 +50,9 @@ class Settings(TypedDict, total=False):
     estimator: ProviderCostEstimator | None
     """Prices the receipts that carry no price."""
     cache_bytes: int
-    """How much log, by its stored size, closed sessions may keep in memory. 128 MiB by default."""
+    """How much memory closed and archived sessions may keep. 128 MiB by default."""
+    snapshots: bool
+    """Whether sessions are opened from snapshots, and keep only their live state in memory."""
 
 
 def make_backend(store: Store, settings: Settings) -> Backend:
@@ -69,6 +71,8 @@ def make_backend(store: Store, settings: Settings) -> Backend:
     )
     if rules.claim_timeout and not store.logs.checks_fences:
         raise InvalidInputError("claim_timeout needs a store whose logs set checks_fences")
+    if not isinstance(snapshots := settings.get("snapshots", True), bool):
+        raise InvalidInputError("snapshots must be True or False")
     archive = settings.get("archive")
     if archive is not None and not (hasattr(archive, "put") and hasattr(archive, "read")):
         raise InvalidInputError("archive must have the methods put and read")
@@ -82,6 +86,7 @@ def make_backend(store: Store, settings: Settings) -> Backend:
             settings.get("default_provider_model"), settings.get("estimator"), list_price
         ),
         archive=store.archive if archive is None else archive,
+        snapshots=snapshots,
     )
 
 

@@ -288,7 +288,7 @@ def test_a_failed_write_is_raised_by_the_next_and_loses_no_text(quick):
 
 
 def test_text_whose_write_failed_after_it_was_stored_is_not_kept_twice(session, quick, monkeypatch):
-    stream = session._log.backend.log
+    stream = session._log._stream
     append = stream.append
 
     def lose_the_answer(*arguments, **options):

@@ -2,13 +2,20 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 
+import genai_prices
 import pytest
+from genai_prices.data import providers
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from kcode_session_history import SessionHistory
 from kcode_session_history.aio import AsyncSessionHistory
 from kcode_session_history.chatend import ProviderCostEstimate, ProviderReceipt, ProviderTokenUsage
+from kcode_session_history.domain.chatend.cost import BilledPass
+from kcode_session_history.infrastructure.prices import list_price
 from tests.context.support import ANTHROPIC, RESPONSES, SIZE, said, user
 
 # Their list prices, in nanodollars a token.
@@ -212,3 +219,39 @@ async def test_async_calls_and_batches_are_priced(history):
     async with session.batch() as batch:
         await batch.record_usage(PLAIN, model=SONNET)
     assert cost(session.state) == (GPT_PLAIN + SONNET_PLAIN, 0)
+
+
+LISTED = [f"{provider.id}/{model.id}" for provider in providers for model in provider.models]
+COUNTS = st.sampled_from([0, 1, 999]) | st.integers(0, 400_000)
+
+
+@settings(max_examples=300)
+@given(
+    model=st.sampled_from([SONNET, GPT, "deepseek-chat"]) | st.sampled_from(LISTED),
+    counts=st.lists(COUNTS, min_size=6, max_size=6),
+    searches=st.integers(0, 3),
+    now=st.datetimes(datetime(2025, 1, 1), datetime(2028, 1, 1), timezones=st.just(UTC)),
+)
+def test_the_kept_rates_give_the_librarys_own_price(model, counts, searches, now):
+    fresh, cached, short, long, visible, thinking = counts
+    tokens = ProviderTokenUsage(fresh + short + long, cached, thinking, visible, short + long)
+    usage = genai_prices.Usage(
+        input_tokens=fresh + short + long + cached,
+        cache_read_tokens=cached,
+        cache_write_tokens=short + long,
+        cache_write_1h_tokens=long,
+        output_tokens=visible + thinking,
+        output_reasoning_tokens=thinking,
+        web_searches=searches,
+    )
+    provider, _, name = model.rpartition("/") if model.count("/") < 2 else ("", "", model)
+    expected = []
+    for model_ref, provider_id in ((model, None), (name, provider or None)):
+        with suppress(LookupError):
+            found = genai_prices.calc_price(
+                usage, model_ref, provider_id=provider_id, genai_request_timestamp=now
+            )
+            expected.append(round(found.total_price * 10**9))
+    assume(expected)
+
+    assert list_price([BilledPass(model, tokens, long, searches)], now).usd_nanos == expected[0]

@@ -24,6 +24,7 @@ from kcode_session_history import (
     RetryPolicy,
 )
 from kcode_session_history.application import streaming_reply
+from kcode_session_history.application.repositories.session_snapshot import SessionSnapshot
 from kcode_session_history.chatend import BoxOwner, SessionKind, SessionMetadata, ToolInvoked
 from kcode_session_history.domain.messages import media
 from kcode_session_history.infrastructure.codecs import frames
@@ -144,6 +145,11 @@ def a_conversation(history):
     with history.create_session(effective_context_tokens=1000) as session:
         turns = [user("Task."), said("Long. " * 20), user("More."), said("No."), user("Why?")]
         session.add_messages(turns, format=ANTHROPIC)
+
+
+def a_conversation_with_a_snapshot(history):
+    with patch.object(SessionSnapshot, "is_due", return_value=True):
+        a_conversation(history)
 
 
 def two_calls_to_approve(history):
@@ -301,6 +307,18 @@ def folding(history):
         yield
         session.undo_compaction()
         yield
+
+
+@workflow(given=a_conversation_with_a_snapshot)
+def snapshot(history):
+    with (
+        patch.object(SessionSnapshot, "is_due", return_value=True),
+        history.open_session(SESSION) as session,
+    ):
+        if session.state.next_id == 6:
+            session.add_messages([said("Because.")], format=ANTHROPIC)
+        assert session.state.messages(ANTHROPIC) == session.state.stored_messages()
+    yield
 
 
 @workflow(given=two_calls_to_approve)

@@ -125,3 +125,25 @@ def test_rows_that_a_running_process_has_read_and_that_are_gone_are_damage(postg
         for _ in range(2):
             with pytest.raises(CorruptionError, match="restored or shortened"):
                 history.enqueue_command(id, idempotency_id=sent.idempotency_id, kind="message")
+
+
+def test_a_damaged_archive_entry_or_receipt_costs_the_backup_nothing_else(tmp_path):
+    def stored(name):
+        files = [
+            *(tmp_path / name / "sessions/archive").iterdir(),
+            *(tmp_path / name).glob("*.txt"),
+        ]
+        return {file.name: file.read_bytes() for file in files}
+
+    with SessionHistory.open(tmp_path / "data") as history:
+        first, _ = (history.finish(with_content(history)) for _ in range(2))
+        live = with_content(history)
+    (tmp_path / "data/sessions/archive" / first.object_ids["pending:2"]).write_bytes(b"damage")
+    assert list(backup_store(tmp_path / "data", tmp_path / "one").damaged) == [first.session_id]
+    assert stored("one") == stored("data")
+
+    listed = tmp_path / "data/session-history.txt"
+    listed.write_bytes(listed.read_bytes().replace(b'":', b'";', 1))
+    assert list(backup_store(tmp_path / "data", tmp_path / "two").damaged) == ["the completed list"]
+    assert stored("two") == stored("data")
+    assert (tmp_path / f"two/sessions/in-progress/{live}.session-log").exists()

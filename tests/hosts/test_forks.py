@@ -12,6 +12,7 @@ import pytest
 
 from kcode_session_history import ConflictError, SessionHistory
 from kcode_session_history.chatend import BoxOwner
+from kcode_session_history.infrastructure.postgres.pool import Connection
 from tests.lifecycle.support import active, command, pending
 from tests.waiting import eventually
 
@@ -113,3 +114,16 @@ def test_a_child_never_waits_for_a_lock_of_a_thread_that_it_does_not_have(histor
     finally:
         is_done.set()
         thread.join()
+
+
+def test_a_connection_that_was_being_made_during_a_fork_is_not_used(postgres_url, monkeypatch):
+    def connect_beside_a_fork(**options):
+        made.append(connect(**options))
+        if len(made) == 1:
+            in_child(lambda: None)
+        return made[-1]
+
+    made, connect = [], Connection.connect
+    monkeypatch.setattr(Connection, "connect", connect_beside_a_fork)
+    with SessionHistory.open(postgres_url):
+        assert [it.closed for it in made] == [True, False]

@@ -1,6 +1,7 @@
 """An exception from a signal handler may land on any line of the main workflows."""
 
 import os
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -8,7 +9,7 @@ from itertools import cycle
 
 import pytest
 
-from kcode_session_history import IngressWorker, RetryPolicy
+from kcode_session_history import IngressWorker, RetryPolicy, SessionHistory
 from kcode_session_history.chatend import BoxOwner
 from kcode_session_history.testing import FakeClock
 from tests.hosts.interrupting import interrupt, lines_of
@@ -170,3 +171,24 @@ def test_an_exception_at_any_line_leaves_all_as_a_replay_has_it(open_history, pr
                 failure.add_note(f"after {error!r} at visit {visit} of {line}")
                 raise
         assert reached > len(places) // (2 if IS_SOAK else 2 * QUICK_STRIDE)
+
+
+class SoftLimitError(Exception):
+    pass
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, SoftLimitError])
+def test_an_exception_that_lands_in_pydantics_writer_comes_out_as_itself(kind):
+    def raise_inside_the_writer(frame, event, function):
+        if event == "call" and calls[-1] == "to_json":
+            raise kind("stop")
+        calls.append(function.__name__ if event == "c_call" else None)
+
+    calls, history = [None], SessionHistory.in_memory()
+    session = history.create_session(effective_context_tokens=1000)
+    sys.setprofile(raise_inside_the_writer)
+    try:
+        with pytest.raises(kind, match=r"^stop$"):
+            history.finish(session.id)
+    finally:
+        sys.setprofile(None)

@@ -71,7 +71,7 @@ def test_a_planted_fault_is_found(monkeypatch, fault):
     monkeypatch.setattr(*FAULTS[fault])
     # The store takes what it must refuse, gives a wrong answer, or refuses what it must take.
     with pytest.raises((AssertionError, ConflictError)):
-        run(SessionHistoryMachine, 200)
+        run(SessionHistoryMachine, 1000)
 
 
 def test_the_model_takes_in_what_a_service_does():

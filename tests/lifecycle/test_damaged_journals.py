@@ -107,6 +107,7 @@ def test_start_up_and_a_prefix_load_only_the_sessions_that_concern_them(
     SessionHistory.open(data).close()
     die(on_files)
     damage(data, damaged)
+    (data / "sessions/run/clean").unlink()  # A restart of the machine has the same effect.
     assert len(journal(data, abandoned)) == 1
 
     opened, real_open = [], Disk.open

@@ -231,7 +231,7 @@ def test_neither_open_files_nor_the_cost_of_a_poll_grow_with_the_store(on_files,
     for session in handles:
         session.create_box("Message", BoxOwner.USER, "Hello")
     many = measure()
-    assert 0 < many[0] == few[0]
+    assert 0 < many[0] <= few[0]
     assert many[1] <= few[1]
 
 

@@ -290,7 +290,12 @@ class Story:
             else:
                 stubs += 3 * (box.owner.kind == "tool" or self.has_result(box.id))
         blocks = [it for it, message in self.added.items() if "'compaction'" in str(message)]
-        size, staying = 40, {*self.protected(), *newest, *blocks}
+        texts = {it.id: it.canonical.content.text for it in boxes if it.owner.kind != "kennedy"}
+        asked = [it.id for it in boxes if it.owner.kind == "user" and not self.has_result(it.id)]
+        worded = [it for it in asked if not re.search(r"\[(image|file|audio)]", texts[it])]
+        steering = [it for it in texts if self.has_result(it) and "'text'" in str(self.added[it])]
+        stubs += 3 * bool(steering)
+        size, staying = 40, {*self.protected(), *newest, *blocks, *worded[-1:], *steering[-1:]}
         for box in (it for it in boxes if it.id in staying):
             forms = [self.added.get(box.id, ""), box.canonical.content.text]
             size += max(size_of([form], IMAGE_TOKENS) for form in forms) + 25

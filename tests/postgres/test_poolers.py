@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from threading import Barrier
+from threading import Barrier, Event
 from urllib.parse import urlsplit
 
 import psycopg
@@ -16,6 +16,7 @@ import pytest
 
 from kcode_session_history import SessionHistory, StorageError
 from kcode_session_history.application import own_claims
+from kcode_session_history.infrastructure.postgres import poolers
 from tests.conftest import needing_postgres
 from tests.lifecycle.support import active, command
 from tests.postgres.cluster import NoPostgresError, with_parameters
@@ -126,3 +127,45 @@ def test_a_claim_is_freed_after_its_release_timed_out(postgres_url, sql, monkeyp
             fail_while_the_table_is_locked()
         sql("ROLLBACK")
         assert eventually(other.claimable_commands)[0].id == head.id
+
+
+def test_a_pooler_that_shares_sessions_is_refused_while_it_is_full(postgres_url, monkeypatch):
+    def keep_busy():
+        with psycopg.connect(url.partition("?")[0], autocommit=True) as connection:
+            while not done.is_set():
+                connection.execute("SELECT pg_sleep(0.3)", prepare=False)
+                busy.set()
+
+    monkeypatch.setattr(poolers, "_WAIT_MILLISECONDS", 50)
+    busy, done = Event(), Event()
+    with (
+        pgbouncer(postgres_url, pool_mode="transaction", default_pool_size=1) as url,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        before = changed_settings(url)
+        pool.submit(keep_busy)
+        busy.wait(10)
+        try:
+            with pytest.raises(StorageError, match="pooler in transaction mode"):
+                SessionHistory.open(url)
+        finally:
+            done.set()
+        assert changed_settings(url) == before
+
+
+def test_many_threads_make_their_first_claims_behind_a_full_pooler(postgres_url):
+    def take_a_turn(history):
+        head = command(history, active(history))
+        together.wait(20)
+        with history.processing(head.id):
+            return head.id
+
+    together = Barrier(8)
+    with (
+        pgbouncer(postgres_url, default_pool_size=4, query_wait_timeout=15) as url,
+        SessionHistory.open(url) as first,
+        SessionHistory.open(url) as second,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        done = list(pool.map(take_a_turn, [first, second] * 4))
+        assert {first.get_command(it).status for it in done} == {"complete"}

@@ -239,5 +239,6 @@ def test_closing_ends_every_connection(postgres_url):
     with store.database.get_connection() as connection:
         store.close()
     assert connection.closed
-    with pytest.raises(ConflictError, match="closed"):
-        store.catalog.command_heads()
+    with store.database.get_connection() as later:  # A state may still read its old events.
+        pass
+    assert later.closed

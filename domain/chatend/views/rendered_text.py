@@ -1,14 +1,16 @@
 """The model input as text, kept up to date without being rebuilt.
 
-The events are cut into runs of equal length, and each run's text is kept joined. A new event
-extends the last run. It invalidates only the run where its box stood before, and the runs where its
-tool's layout is shown.
+The events are cut into runs of equal length. Each run that shows something has its size kept and,
+once anybody has rendered, its text. A new event extends the last run. It invalidates only the run
+where its box stood before, and the runs where its tool's layout is shown.
 """
 
 from bisect import bisect_left
-from collections.abc import Container
-from dataclasses import dataclass
+from itertools import starmap
+from typing import ClassVar, NamedTuple
 
+from kcode_session_history.domain.chatend.box_table import Box
+from kcode_session_history.domain.chatend.event_list import PAGE
 from kcode_session_history.domain.chatend.events import (
     BoxChange,
     BoxCreated,
@@ -16,7 +18,7 @@ from kcode_session_history.domain.chatend.events import (
     ToolLayoutChanged,
 )
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
-from kcode_session_history.domain.chatend.ledger import Box, Ledger, View
+from kcode_session_history.domain.chatend.ledger import Ledger, View
 from kcode_session_history.domain.chatend.projection import (
     MARKER,
     SEPARATOR,
@@ -24,27 +26,25 @@ from kcode_session_history.domain.chatend.projection import (
     Footer,
     ProjectionItem,
     SessionStatus,
+    ShownBox,
+    facts_of_box,
     footer,
     item_text,
     summary_text,
+    worded,
 )
 from kcode_session_history.domain.chatend.tokens import byte_length, context_limit, raw_tokens
 from kcode_session_history.domain.chatend.views.folds import ActiveFold, Folds
 from kcode_session_history.domain.chatend.views.spending import Spending
+from kcode_session_history.domain.checks import adapter
 from kcode_session_history.domain.json_values import FrozenList
 
-_RUN = 32
+_RUN = PAGE
+_MARKER: ShownBox = (0, "", None, "", "")
+_SHOWN_BOXES = list[ShownBox]
 
 
-@dataclass(slots=True)
-class _Run:
-    size: int = 0
-    hidden_size: int = 0
-    items: list[ProjectionItem] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class _ToolGroup:
+class _ToolGroup(NamedTuple):
     """A layout's active boxes, in order, and the event at which they are all shown."""
 
     members: dict[BoxId, None]
@@ -54,20 +54,53 @@ class _ToolGroup:
 class RenderedText(View):
     """The exact model input and its sizes. Hold the ledger's lock while you use it."""
 
+    # The text itself is never saved.
+    SAVED: ClassVar = {
+        "_sizes": dict[int, tuple[int, int]],
+        "_groups": dict[str, _ToolGroup],
+        "_size": int,
+        "_hidden_size": int,
+        "_stale_text": str,
+        "_fold_place": tuple[EventId, BoxId],
+    }
+
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
-        self._runs: list[_Run] = []
-        self._texts: list[str] = []
+        self._sizes: dict[int, tuple[int, int]] = {}
+        """For each run, its size, and how much more that would be with no box hidden."""
         self._groups: dict[str | None, _ToolGroup] = {}
         self._size = 0
         self._hidden_size = 0
         self._stale_text = ""
-        self._fold: ActiveFold | None = None
-        self._folded: Container[BoxId] = ()
+        self._fold_place = (0, 0)
+        self._texts: dict[int, str] | None = None
+        self._run_items: dict[int, list[ProjectionItem]] = {}
+        self._restored: dict[str, bytes] = {}
+        """The boxes that each run showed in a snapshot, so that the log need not be read."""
+        self._restored_at: EventId = 0
+
+    @property
+    def was_read(self) -> bool:
+        """Whether anybody has asked for the text."""
+        return self._texts is not None
+
+    def restore(self, state: bytes, attachments: dict[str, bytes]) -> None:
+        """Take the sizes, and keep the boxes for the first render."""
+        super().restore(state, attachments)
+        self._restored, self._restored_at = attachments.copy(), self.ledger.saved_at
+
+    def attachments(self, *, only_restored: bool = False) -> dict[str, bytes]:
+        """Return the boxes that each run shows. The run with the summary is left out."""
+        if only_restored and not self._restored:
+            return {}
+        with_summary = (self._fold_place[1] - 1) // _RUN
+        return {str(it): self._saved_run(it) for it in self._sizes if it != with_summary}
 
     def render(self, now: str) -> str:
         """Return the model input, which is joined in one copy."""
-        return "".join([*self._texts, self.footer(now).text])
+        if self._texts is None:
+            self._texts = {index: self._text_of(index) for index in sorted(self._sizes)}
+        return "".join([*self._texts.values(), self.footer(now).text])
 
     def footer(self, now: str, growth: int = 0) -> Footer:
         """Return the footer and the estimate, as they would be with `growth` more bytes of body."""
@@ -103,63 +136,59 @@ class RenderedText(View):
             status=self.status(now),
         )
 
-    def _items(self) -> list[ProjectionItem]:
-        items = []
-        for index, run in enumerate(self._runs):
-            if run.items is None:
-                run.items = [
-                    _item(event_id, box) for event_id, box in self._placed(index, index * _RUN)
-                ]
-            items += run.items
-        return items
-
     def apply(self, events: list[Event]) -> None:
         """Rebuild the runs that the new events have invalidated, and extend the last one."""
-        runs = (self.ledger.length - 1) // _RUN + 1
-        if missing := runs - len(self._runs):
-            self._texts += [""] * missing
-            self._runs += [_Run()] * missing
         invalid = self._invalid_runs(events)
+        is_in_order = invalid <= self._sizes.keys()
         for index in invalid:
             self._write(index, index * _RUN)
-        for index in range(self.position // _RUN, runs):
+            self._restored.pop(str(index), None)
+        for index in range(self.position // _RUN, (self.ledger.length - 1) // _RUN + 1):
             if index not in invalid:
                 self._write(index, max(index * _RUN, self.position))
+        if self._texts and not is_in_order:
+            self._texts = dict(sorted(self._texts.items()))
+
+    def _items(self) -> list[ProjectionItem]:
+        items = []
+        for index in sorted(self._sizes):
+            if (run := self._run_items.get(index)) is None:
+                run = self._run_items[index] = [*starmap(_item, self._placed(index, index * _RUN))]
+            items += run
+        return items
 
     def _invalid_runs(self, events: list[Event]) -> set[int]:
-        ledger = self.ledger
+        ledger, folds = self.ledger, self.ledger.view(Folds)
         invalid: set[EventId] = set()
         touched, laid_out = set(), set()
-        folds, old_fold = ledger.view(Folds), self._fold
-        self._fold, self._folded = folds.current, folds.exchanges
         for _, moved in folds.moved_after(self.position):
             for box in map(ledger.boxes.__getitem__, moved):
                 invalid.update(box.occurrences)
                 touched.add(box.owner.tool_instance)
-        if self._fold is not old_fold:  # The markers before a summary are not shown.
-            start, end = sorted(fold.last if fold else 0 for fold in (old_fold, self._fold))
+        if folds.place != self._fold_place:  # The markers before a summary are not shown.
+            start, end = sorted((self._fold_place[1], folds.place[1]))
             invalid.update(range(start, end, _RUN), [end])
+            self._fold_place = folds.place
         for event in events:
             kind = event.kind
-            if isinstance(kind, BoxChange):
+            if type(kind) is ToolLayoutChanged:
+                laid_out.add(kind.tool_instance)
+            elif type(kind) is not BoxCreated and isinstance(kind, BoxChange):
                 box = ledger.boxes[kind.box_id]
                 invalid.add(box.occurrences[bisect_left(box.occurrences, event.id) - 1])
                 touched.add(box.owner.tool_instance)
-            elif isinstance(kind, ToolLayoutChanged):
-                laid_out.add(kind.tool_instance)
         if touched:
             self._stale_text = ", ".join(map(str, self._stale()))
         for tool in laid_out.union(tool for tool in touched if tool in ledger.layouts):
-            invalid.update(self._regroup(tool))
+            invalid.update(self._regroup(tool, folds))
         return {(event_id - 1) // _RUN for event_id in invalid if event_id}
 
     def _stale(self) -> list[BoxId]:
-        return sorted(box_id for box_id in self.ledger.stale if box_id not in self._folded)
+        return sorted(self.ledger.stale & self.ledger.view(Folds).shown)
 
-    def _regroup(self, tool: str) -> list[EventId]:
+    def _regroup(self, tool: str, folds: Folds) -> list[EventId]:
         boxes = self.ledger.boxes
-        listed = self.ledger.layouts[tool]
-        members = dict.fromkeys(it for it in listed if boxes[it].active and it not in self._folded)
+        members = dict.fromkeys(it for it in self.ledger.layouts[tool] if it in folds.shown)
         old = self._groups.get(tool, _ToolGroup({}, 0))
         new = _ToolGroup(members, min((boxes[key].occurrences[-1] for key in members), default=0))
         self._groups[tool] = new
@@ -168,20 +197,20 @@ class RenderedText(View):
 
     def _placed(self, index: int, start: int) -> list[tuple[EventId, Box | ActiveFold]]:
         """List what a run shows from a position. An event but its box's last is a marker."""
-        boxes, groups = self.ledger.boxes, self._groups
-        fold, folded = self._fold, self._folded
+        boxes, groups, folds = self.ledger.boxes, self._groups, self.ledger.view(Folds)
+        shown, last_folded = folds.shown, self._fold_place[1]
         placed: list[tuple[EventId, Box | ActiveFold]] = []
         for event in self.ledger.events[start : (index + 1) * _RUN]:
             kind, event_id = event.kind, event.id
             if type(kind) is not BoxCreated and not isinstance(kind, BoxChange):
                 continue
-            box = boxes[kind.box_id]
-            if fold and event_id == fold.last and fold.text:
+            if event_id == last_folded and (fold := folds.current) and fold.text:
                 placed.append((fold.event_id, fold))
-            if box.id in folded:
+            if kind.box_id not in shown and (event_id <= last_folded or boxes[kind.box_id].active):
                 continue
+            box = boxes[kind.box_id]
             if box.occurrences[-1] != event_id:
-                if fold is None or event_id > fold.last:
+                if event_id > last_folded:
                     placed.append((event_id, box))
             elif (group := groups.get(box.owner.tool_instance)) and box.id in group.members:
                 if group.shown_at == event_id:
@@ -192,33 +221,62 @@ class RenderedText(View):
 
     def _write(self, index: int, start: int) -> None:
         """Write a run from a position on. If that is not its first, what it has so far stays."""
-        texts, hidden_size = [], 0
-        for event_id, box in self._placed(index, start):
-            if isinstance(box, ActiveFold):
-                texts.append(summary_text(box.text))
-            elif box.occurrences[-1] != event_id:
-                texts.append(MARKER)
-            else:
-                texts.append(item_text(box))
-                if box.compact is not None:
-                    whole = item_text(box, hydrate=True)
-                    hidden_size += byte_length(whole) - byte_length(texts[-1])
-        text = SEPARATOR.join([*texts, ""])
-        old, new = self._runs[index], _Run(byte_length(text), hidden_size)
-        if start % _RUN:
-            text = self._texts[index] + text
-            new.size += old.size
-            new.hidden_size += old.hidden_size
-        self._runs[index], self._texts[index] = new, text
-        self._size += new.size - old.size
-        self._hidden_size += new.hidden_size - old.hidden_size
+        placed, is_added = self._placed(index, start), bool(start % _RUN)
+        if is_added and not placed:
+            return
+        text = SEPARATOR.join([*starmap(_text, placed), ""])
+        size, hidden_size = byte_length(text), sum(starmap(_hidden_size, placed))
+        old_size, old_hidden_size = self._sizes.get(index, (0, 0))
+        if is_added:
+            size, hidden_size = size + old_size, hidden_size + old_hidden_size
+        self._size += size - old_size
+        self._hidden_size += hidden_size - old_hidden_size
+        self._run_items.pop(index, None)
+        if size:
+            self._sizes[index] = size, hidden_size
+            if self._texts is not None:
+                self._texts[index] = self._texts.get(index, "") + text if is_added else text
+        elif self._sizes.pop(index, None) and self._texts:
+            del self._texts[index]
+
+    def _text_of(self, index: int) -> str:
+        if index == (self._fold_place[1] - 1) // _RUN:
+            return SEPARATOR.join([*starmap(_text, self._placed(index, index * _RUN)), ""])
+        return SEPARATOR.join([*starmap(worded, self._shown_boxes(index)), ""])
+
+    def _saved_run(self, index: int) -> bytes:
+        if (index + 1) * _RUN <= self._restored_at and str(index) in self._restored:
+            return self._restored[str(index)]
+        return adapter(_SHOWN_BOXES).dump_json(self._shown_boxes(index))
+
+    def _shown_boxes(self, index: int) -> list[ShownBox]:
+        known: list[ShownBox] = []
+        start = index * _RUN
+        if saved := self._restored.get(str(index)):
+            known, start = adapter(_SHOWN_BOXES).validate_json(saved), max(start, self._restored_at)
+        later = self._placed(index, start) if start < (index + 1) * _RUN else []
+        placed = ((at, box) for at, box in later if isinstance(box, Box))
+        return known + [
+            facts_of_box(it) if it.occurrences[-1] == at else _MARKER for at, it in placed
+        ]
+
+
+def _text(event_id: EventId, box: Box | ActiveFold) -> str:
+    if isinstance(box, ActiveFold):
+        return summary_text(box.text)
+    return item_text(box) if box.occurrences[-1] == event_id else MARKER
+
+
+def _hidden_size(event_id: EventId, box: Box | ActiveFold) -> int:
+    if isinstance(box, ActiveFold) or box.compact is None or box.occurrences[-1] != event_id:
+        return 0
+    return byte_length(item_text(box, hydrate=True)) - byte_length(item_text(box))
 
 
 def _item(event_id: EventId, box: Box | ActiveFold) -> ProjectionItem:
-    if isinstance(box, ActiveFold):
-        text = summary_text(box.text)
-        return ProjectionItem(event_id, event_id, False, False, raw_tokens(byte_length(text)), text)
-    marker = box.occurrences[-1] != event_id
-    text = MARKER if marker else item_text(box)
+    text = _text(event_id, box)
     tokens = raw_tokens(byte_length(text))
+    if isinstance(box, ActiveFold):
+        return ProjectionItem(event_id, event_id, False, False, tokens, text)
+    marker = box.occurrences[-1] != event_id
     return ProjectionItem(event_id, box.id, marker, box.stale and not marker, tokens, text)

@@ -1,6 +1,9 @@
 """The batches that were written under an idempotency ID."""
 
+import re
 from collections.abc import Sequence
+
+from pydantic_core import to_json
 
 from kcode_session_history.domain.chatend.custom import CustomEvent
 from kcode_session_history.domain.chatend.events import (
@@ -17,6 +20,7 @@ from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.chatend.ledger import Ledger, View
 from kcode_session_history.domain.chatend.views.folds import Compacted, CompactionUndone
 
+_NUMBER = re.compile(rb"[0-9]+")
 _RESHAPING = (BoxDehydrated, BoxSummarized, BoxRehydrated, CapacityError)
 _RESHAPING_LABELS = (Compacted.event_label, CompactionUndone.event_label)
 
@@ -29,27 +33,49 @@ class BatchEnded(CustomEvent, label="session-history.batch"):
 
 
 class WrittenBatches(View):
-    """Knows where each batch with an ID began."""
+    """Knows where each batch with an ID began.
+
+    The IDs grow without end, so the saved ones stay JSON text, which is searched. A tab comes
+    before each, and JSON has no other.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
-        self.starts: dict[str, EventId] = {}
+        self._new: dict[str, EventId] = {}
+        self._text = b"{}"
         self._past: Ledger | None = None
 
     def apply(self, events: list[Event]) -> None:
         """Note the batches that the new events end."""
         for event in events:
             if ended := BatchEnded.found_in(event.kind):
-                self.starts.setdefault(
-                    ended.idempotency_id, max(1, min(ended.first_event, event.id))
-                )
+                self._new.setdefault(ended.idempotency_id, max(1, min(ended.first_event, event.id)))
+
+    def start_of(self, idempotency_id: str) -> EventId | None:
+        """Return the first event of the batch that has an ID."""
+        key = b"\t%b:" % to_json(idempotency_id)
+        if (at := self._text.find(key)) < 0:
+            return self._new.get(idempotency_id)
+        return int(_NUMBER.findall(self._text, at + len(key), at + len(key) + 21)[0])
+
+    def save(self) -> bytes:
+        """Return the IDs as a JSON object. Of two batches with one ID, the first stays first."""
+        if self._new:
+            members = [b"\t%b:%d" % (to_json(key), start) for key, start in self._new.items()]
+            self._text = b"{%b}" % b",".join(filter(None, [self._text[1:-1], *members]))
+            self._new = {}
+        return self._text
+
+    def restore(self, state: bytes, attachments: dict[str, bytes]) -> None:
+        """Keep the text as it is."""
+        self._text = state
 
     def before(self, idempotency_id: str) -> Ledger:
         """Return the state that a batch was decided on. It is valid until the next call."""
-        length, past = self.starts[idempotency_id] - 1, self._past
+        length, past = (self.start_of(idempotency_id) or 1) - 1, self._past
         # Repeated work goes through its batches in order, so each replay continues the last.
         if past is None or past.length > length:
-            past = self.ledger.at(0)
+            past = self.ledger.at(length)
         self._past = past.apply(self.ledger.events[past.length : length])
         return self._past
 

@@ -67,9 +67,10 @@ def problem(item: Item, reading: Reading) -> str | None:
         return f"role must be system, user or assistant, not {role!r:.40}"
     if item.get("content") is None and not (role == "system" and "output_config" in item):
         return "it has no content"
-    if unknown({"type": "tool_use"}) in reading.parts:
+    labels = [part.label for part in reading.parts if type(part) is Other]
+    if "tool_use" in labels:
         return "a tool_use needs an id, a name and an object as input, in an assistant message"
-    if unknown({"type": "tool_result"}) in reading.parts:
+    if "tool_result" in labels:
         return "a tool_result needs a tool_use_id, in a user message"
     return None
 
@@ -86,12 +87,16 @@ def shorten(item: Item, reading: Reading, body: str) -> Item:
     content = item.get("content")
     if not isinstance(content, list):
         return {**item, "content": body}
-    calls, results = (
+    calls, results, texts = (
         [block for block, part in zip(content, reading.parts, strict=True) if type(part) is kind]
-        for kind in (Call, Result)
+        for kind in (Call, Result, Text)
     )
+    # The user's words stay their own where the body repeats them, instead of passing for a result.
+    said = "\n" + all_words(part for part in reading.parts if type(part) is Text)
+    kept = texts if results and body.endswith(said) else []
+    body = body.removesuffix(said) if kept else body
     blocks = [{**block, "content": _SEE_ABOVE if n else body} for n, block in enumerate(results)]
-    blocks = blocks or [{"type": "text", "text": body}]
+    blocks = blocks + kept or [{"type": "text", "text": body}]
     return {**item, "content": blocks + [{**block, "input": {}} for block in calls]}
 
 
@@ -168,6 +173,11 @@ def reply_of(response: Item) -> list[Item] | None:
     if response.get("type") == "message" and ("usage" in response or "stop_reason" in response):
         return [{"role": response.get("role"), "content": response.get("content")}]
     return None
+
+
+def is_cut_off(response: Item) -> bool:
+    """Tell whether a whole response ends before the model did."""
+    return response.get("stop_reason") in ("max_tokens", "model_context_window_exceeded", "refusal")
 
 
 def _whole_reply(messages: list[Item], *, as_one: bool) -> list[Item]:
@@ -353,7 +363,7 @@ def _part(block: Any, path: Path, role: str) -> Part:
         case {"type": "server_tool_use" | "mcp_tool_use" as kind, "id": str(key)}:
             return Other(kind, path, gives=key, needs=_server_caller(block))
         case {"type": str(kind), "tool_use_id": str(key)} if kind.endswith("_tool_result"):
-            return Other(kind, path, needs=key)
+            return Other(kind, path, needs=key, parts=_media_in(block.get("content")))
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return Text(text, (*path, "source", "data"))
         case {"type": "image" | "document" as kind, "source": {"type": "base64" | "url" | "file"}}:
@@ -362,7 +372,19 @@ def _part(block: Any, path: Path, role: str) -> Part:
             return Media(
                 "image" if kind == "image" else "file", url, media_type_of(media_type), data
             )
+        case {"type": "document", "source": {"type": "content", "content": content}}:
+            return Other("document", parts=_media_in(content))
     return unknown(block)
+
+
+def _media_in(value: object) -> list[Part]:
+    """Find the inline media in a block that we know no more of, such as a fetched page."""
+    if isinstance(value, list):
+        return [media for member in value for media in _media_in(member)]
+    if not isinstance(value, dict):
+        return []
+    part = _part(value, (), "user")
+    return [part] if type(part) is Media else _media_in(value.get("content"))
 
 
 def _block(part: Part, role: str) -> Item | None:

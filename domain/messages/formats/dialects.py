@@ -61,6 +61,9 @@ class Dialect(Protocol):
     def reply_of(self, response: Item) -> list[Item] | None:
         """Return the messages of a whole response, or `None` if it is not one."""
 
+    def is_cut_off(self, response: Item) -> bool:
+        """Tell whether a whole response ends before the model did."""
+
 
 DIALECTS: dict[str, Dialect] = {
     "openai-chat": openai_chat,

@@ -45,6 +45,8 @@ def read(item: Item) -> Reading:
         match item.get("audio"):
             case {"data": str(data)}:
                 parts.append(Media("audio", data=data))
+        if "images" in item:  # Some routers add the pictures that a model has made.
+            parts += [it for it in _content(item["images"]) if type(it) is Media]
         if isinstance(calls := item.get("tool_calls"), list):
             parts += [_call(call, ("tool_calls", index)) for index, call in enumerate(calls)]
         match item.get("function_call"):
@@ -98,7 +100,7 @@ def write(reading: Reading) -> list[Item]:
 def shorten(item: Item, reading: Reading, body: str) -> Item:
     """Put a short body in place of all that a message says. Its calls keep their IDs."""
     short = {**item, "content": body}
-    for key in ("refusal", "audio", "annotations", "parsed", *_REASONING_KEYS):
+    for key in ("refusal", "audio", "images", "annotations", "parsed", *_REASONING_KEYS):
         short.pop(key, None)
     if item.get("tool_calls") and isinstance(item.get("reasoning_content"), str):
         short["reasoning_content"] = ""
@@ -160,6 +162,11 @@ def reply_of(response: Item) -> list[Item] | None:
         case {"choices": [{"message": dict(message)}, *_]}:
             return [message]
     return None
+
+
+def is_cut_off(response: Item) -> bool:
+    """Tell whether a whole response ends before the model did."""
+    return response["choices"][0].get("finish_reason") in ("length", "content_filter")
 
 
 def traits_of(item: Item) -> Iterator[str]:

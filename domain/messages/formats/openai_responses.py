@@ -182,6 +182,11 @@ def reply_of(response: Item) -> list[Item] | None:
     return output if isinstance(output, list) and "type" not in response else None
 
 
+def is_cut_off(response: Item) -> bool:
+    """Tell whether a whole response ends before the model did."""
+    return response.get("status") in ("incomplete", "failed", "cancelled")
+
+
 def error_output(call: Item, call_id: str, text: str) -> Item | None:
     """Return the error result of a call that is no function's, if its kind of output holds text."""
     fields: Item

@@ -184,9 +184,12 @@ class ConversationSessions:
         def find(number: int) -> SessionRecord | None:
             return self._history.find_started(f"{key}:{number}")
 
-        bound = 1
-        while find(bound):
-            bound *= 2
+        # At most one is active. Finding it first spares a new process the search for a missing ID.
+        bound = 0
+        while record := find(bound):
+            if record.phase is Phase.ACTIVE:
+                return record, ""
+            bound = 2 * bound or 1
         count = bisect_left(range(bound), True, key=lambda number: not find(number))
         return find(count - 1) if count else None, f"{key}:{count}"
 

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import AsyncIterator, Callable, Collection
+from tempfile import SpooledTemporaryFile
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import anyio
@@ -112,19 +113,18 @@ class JsonBodies:
     ) -> Response:
         """Read a body of at most `limit` bytes, and then parse it and call `use` in a thread."""
         content_options(request, "application/json")
-        data = bytearray()
-        try:
+        # A body waits on disk, so that any number of slow clients take little memory.
+        with SpooledTemporaryFile(_SMALL_BODY_BYTES) as body:
             async for chunk in body_chunks(request, limit, self._idle_seconds):
-                data += chunk
-        except BaseException:
-            data.clear()  # The error's traceback may keep this frame until a garbage collection.
-            raise
-        throttle = self._small if len(data) <= _SMALL_BODY_BYTES else self._large
-        return await throttle.run(request, None, lambda: use(_parse(data, model)))
+                body.write(chunk)
+            throttle = self._small if body.tell() <= _SMALL_BODY_BYTES else self._large
+            return await throttle.run(request, None, lambda: use(_parse(body, model)))
 
 
-def _parse(data: bytearray, model: type[B]) -> B:
-    """Parse a body, and empty `data`, so that it takes no memory while the body is stored."""
+def _parse(body: "SpooledTemporaryFile[bytes]", model: type[B]) -> B:
+    data = bytearray(body.tell())
+    body.seek(0)
+    body.readinto(data)
     if data.startswith(codecs.BOM_UTF8):
         del data[: len(codecs.BOM_UTF8)]
     fit_to_budget(data, model.unused_state_keys)
@@ -136,7 +136,7 @@ def _parse(data: bytearray, model: type[B]) -> B:
     except ValueError as error:
         raise RequestRefusedError(400, f"the body is not valid JSON: {error}") from None
     finally:
-        data.clear()
+        data.clear()  # An error's traceback may keep this frame until a garbage collection.
 
 
 def documented(schema: dict[str, Any], media_type: str = "application/json") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Throttle a multipart body into a file for the store to read."""
+"""Stream a multipart body into a file for the store to read."""
 
 from collections.abc import AsyncIterator, Callable
 from tempfile import TemporaryFile
@@ -128,7 +128,8 @@ class Upload:
         _, options = parse_options_header(headers.get(b"content-disposition"))
         self._in_file = options.get(b"name") == b"file"
         # Plain form fields are skipped, but an extra file is an error, not silently dropped.
-        if self._found if self._in_file else b"filename" in options:
+        is_file = self._in_file or b"filename" in options
+        if is_file and (self._found or not self._in_file):
             raise RequestRefusedError(400, _ONE_FILE)
         if self._in_file:
             self._found = True

@@ -10,10 +10,8 @@ from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.control.state import Key
 from kcode_session_history.domain.errors import CorruptionError, NotFoundError, StorageError
-from kcode_session_history.infrastructure.codecs import receipt_lines
 from kcode_session_history.infrastructure.files.file_archive import ARCHIVE_NAME
 from kcode_session_history.infrastructure.files.file_store import FileStore
-from kcode_session_history.infrastructure.files.operations import MissingFileError
 from kcode_session_history.maintenance.examining import (
     Location,
     Progress,
@@ -88,17 +86,13 @@ def _read_receipts(store: Store, report: Report) -> list[CompletionReceipt]:
             receipts, damage = store.check_receipts()
             report.findings += map(Finding.of, damage)
             return receipts
-        with store.files.locked(path) as fd:
-            data = store.files.read(fd)
-    except MissingFileError:
-        return []
+        scan, size = store.receipts.check()
     except StorageError as error:
         report.findings.append(Finding.of(error, path=path))
         return []
-    scan = receipt_lines.scan(data, 0, path)
     report.findings += map(Finding.of, scan.damage)
-    if scan.end < len(data) and not scan.damage:
-        report.findings.append(Finding.torn_tail(None, path, scan.end, len(data)))
+    if scan.end < size and not scan.damage:
+        report.findings.append(Finding.torn_tail(None, path, scan.end, size))
     return scan.receipts
 
 

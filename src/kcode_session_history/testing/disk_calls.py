@@ -46,7 +46,8 @@ def os_error(code: int, path: str) -> OSError:
 class MemoryDisk(Disk):
     """A file system that knows what has been synced. Any number of threads may share it."""
 
-    def __init__(self, nodes: Nodes | None = None) -> None:
+    def __init__(self, nodes: Nodes | None = None, boot: int | None = None) -> None:
+        self._boot = next(_numbers) if boot is None else boot
         self._nodes: Nodes = nodes or {ROOT: Directory({}, {})}
         self._open: dict[int, _Descriptor] = {}
         self._locks: dict[int, int] = {}
@@ -118,8 +119,17 @@ class MemoryDisk(Disk):
             if (number := self._find(path)) is None:
                 return None
             node = self._nodes[number]
-            revision = node.revision if isinstance(node, FileNode) else None
+            revision = (
+                node.revision if isinstance(node, FileNode) else hash((*node.visible.items(),))
+            )
             return len(node.visible), (number, revision)
+
+    def backdate(self, path: str) -> None:
+        """Do nothing, because every change shows in a `status` here."""
+
+    def boot(self) -> int:
+        """Return a number that changes with each power cut."""
+        return self._boot
 
     def truncate(self, fd: int, size: int) -> None:
         """Change a file's size."""

@@ -115,8 +115,8 @@ Nodes: TypeAlias = dict[int, FileNode | Directory]
 
 
 def is_transient(name: str) -> bool:
-    """Return whether a name is a lock or temporary file, whose outcomes are only sampled."""
-    return name == "run" or name.endswith(".scratch")
+    """Tell whether a name is of a lock, a cache or a temporary file. Those are only sampled."""
+    return name in ("run", "cache") or name.endswith(".scratch")
 
 
 def after_power_cut(nodes: Nodes, random: Random, limit: int) -> list[Nodes]:

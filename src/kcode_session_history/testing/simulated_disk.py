@@ -38,8 +38,8 @@ class SimulatedDisk(MemoryDisk):
     unchanged. `seed` decides where writes tear, and which outcomes are sampled.
     """
 
-    def __init__(self, seed: int = 0, nodes: Nodes | None = None) -> None:
-        super().__init__(nodes)
+    def __init__(self, seed: int = 0, nodes: Nodes | None = None, boot: int | None = None) -> None:
+        super().__init__(nodes, boot)
         self._seed = seed
         self._watchers: list[Callable[[Operation], None]] = []
 
@@ -52,7 +52,7 @@ class SimulatedDisk(MemoryDisk):
     def after_kill(self) -> "SimulatedDisk":
         """Kill every process: locks are freed, and what was not synced is visible but at risk."""
         with self._condition:
-            return self._with_nodes(self.copy_nodes())
+            return self._with_nodes(self.copy_nodes(), self.boot())
 
     def after_power_cut(self) -> "SimulatedDisk":
         """Return one of the disks that a power cut may leave."""
@@ -132,5 +132,5 @@ class SimulatedDisk(MemoryDisk):
         for watcher in self._watchers:
             watcher(operation)
 
-    def _with_nodes(self, nodes: Nodes) -> "SimulatedDisk":
-        return type(self)(self._seed, nodes)
+    def _with_nodes(self, nodes: Nodes, boot: int | None = None) -> "SimulatedDisk":
+        return type(self)(self._seed, nodes, boot)

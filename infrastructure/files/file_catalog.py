@@ -1,0 +1,89 @@
+"""The catalog of a directory, with the hints that spare a new process from building it."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+
+from kcode_session_history.application.ports.catalog import Listing
+from kcode_session_history.domain.checks import is_plain_id
+from kcode_session_history.domain.control.records import Phase
+from kcode_session_history.domain.control.state import Key
+from kcode_session_history.domain.errors import StorageError
+from kcode_session_history.infrastructure.files.announcements import Announcements
+from kcode_session_history.infrastructure.files.layout import Layout
+from kcode_session_history.infrastructure.files.operations import Files
+from kcode_session_history.infrastructure.memory.memory_indexes import MemoryCatalog
+
+HINTED = ("start", "source")
+"""The kinds of key that have a file with their session's ID."""
+
+
+class FileCatalog(MemoryCatalog):
+    """The catalog of a directory. It lives in memory, so no crash can leave it wrong."""
+
+    def __init__(
+        self, files: Files, layout: Layout, feed: Announcements, on_drop: Callable[[str], None]
+    ) -> None:
+        super().__init__()
+        self._files = files
+        self._layout = layout
+        self._feed = feed
+        self._on_drop = on_drop
+        self._outdated: set[str] = set()
+        self._is_built = False
+        self.unsettled: set[str] = set()
+        """The sessions known to be marked for start-up, which compacts or requeues them."""
+
+    def guess(self, key: Key) -> str | None:
+        """Return what a key's hint says, unless the catalog has been built and is quicker."""
+        if self._is_built or key.kind not in HINTED:
+            return None
+        hint = self._files.read_file(self._layout.hint(key)).decode(errors="replace")
+        return hint if is_plain_id(hint) else None
+
+    def outdated(self) -> Collection[str]:
+        try:
+            changed = self._feed.poll()
+            if changed is None:
+                # Include logs, because a session that is being created may have no journal yet.
+                on_disk = self._layout.group(self._files.names(self._layout.sessions))
+                changed, self._is_built = {*on_disk, *self._listings.copy()}, True
+            with self._lock:
+                self._outdated |= changed
+                return sorted(self._outdated)
+        except BaseException:
+            self._feed.rewind()
+            raise
+
+    def put(self, listing: Listing, new_keys: Iterable[Key]) -> None:
+        new_keys = list(new_keys)
+        with self._lock:
+            super().put(listing, new_keys)
+            self._settle(listing.record.id)
+        if not self._files.read_only:
+            with suppress(StorageError):  # The write is stored, and these only save time.
+                self._leave_hints(listing, new_keys)
+
+    def drop(self, session_id: str) -> None:
+        with self._lock:
+            super().drop(session_id)
+            self._settle(session_id)
+        self.unsettled.discard(session_id)
+        self._on_drop(session_id)
+
+    def _leave_hints(self, listing: Listing, new_keys: list[Key]) -> None:
+        files, layout, session_id = self._files, self._layout, listing.record.id
+        if listing.compactable or listing.record.phase is Phase.INGRESS_IN_PROGRESS:
+            if not files.exists(layout.unsettled(session_id)):
+                files.overwrite(layout.unsettled(session_id), b"")
+            self.unsettled.add(session_id)
+        elif session_id in self.unsettled:
+            files.remove(layout.unsettled(session_id))
+            self.unsettled.discard(session_id)
+        for path in (layout.hint(key) for key in new_keys if key.kind in HINTED):
+            if files.read_file(path) != session_id.encode():
+                files.overwrite(path, session_id.encode())
+
+    def _settle(self, session_id: str) -> None:
+        self._outdated.discard(session_id)
+        if not self._outdated:
+            self._outdated = set()  # an emptied set keeps its table, and is slow to iterate
