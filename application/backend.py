@@ -97,7 +97,7 @@ class Backend:
     def log_length(self, session_id: str) -> int | None:
         """Count the events of a session's log, unless it is damaged."""
         with suppress(NotFoundError, *DAMAGE):
-            return self.store.logs.info(session_id).length
+            return self.store.logs.length(session_id)
         return None
 
     def require_open(self) -> None:

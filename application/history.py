@@ -5,17 +5,22 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from eventsourcing.application import LocalNotificationLog
+
 from kcode_session_history.application import logger
 from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.child_processes import renew_after_fork
 from kcode_session_history.application.gate import WriteGate
 from kcode_session_history.application.interruptions import interruptible
+from kcode_session_history.application.projections.notifications import FeedRecorder
 from kcode_session_history.application.repositories.controls import ControlRepository
+from kcode_session_history.application.repositories.event_ranges import EventRanges
 from kcode_session_history.application.repositories.finder import SessionFinder
 from kcode_session_history.application.repositories.log_cache import LogCache
 from kcode_session_history.application.services.command_queue import CommandService
 from kcode_session_history.application.services.completion import CompletionService
 from kcode_session_history.application.services.creation import CreationService
+from kcode_session_history.application.services.following import FeedService
 from kcode_session_history.application.services.forking import ForkService
 from kcode_session_history.application.services.ingress import IngressService
 from kcode_session_history.application.services.object_access import ObjectService
@@ -30,6 +35,7 @@ from kcode_session_history.domain.errors import (
     NotFoundError,
     StorageError,
 )
+from kcode_session_history.domain.feed_entries import MOST_CHANGES
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -65,6 +71,8 @@ class HistoryFacade:
         self._commands = CommandService(backend, controls, work)
         self._stops = StopService(backend, controls, work)
         self._objects = ObjectService(backend, work, gate, finder, logs)
+        self._ranges = EventRanges(finder)
+        self._following = FeedService(backend, controls, self._ranges)
         backend.store.has_claims = lambda: bool(work.claims.by_session or backend.streaming)
         renew_after_fork(self, HistoryFacade._renew)
         if not backend.store.read_only:
@@ -122,6 +130,16 @@ class HistoryFacade:
     read_archive = _delegate("_objects", ObjectService.read_archive)
     open_archive = _delegate("_objects", ObjectService.open_archive)
 
+    changes = _delegate("_following", FeedService.changes)
+    last_position = _delegate("_following", FeedService.last_position)
+    subscribe = _delegate("_following", FeedService.subscribe)
+    follow = _delegate("_following", FeedService.follow)
+
+    @property
+    def notification_log(self) -> LocalNotificationLog:
+        """The feed as `eventsourcing`'s own notification log, in sections of up to 1,000."""
+        return LocalNotificationLog(FeedRecorder(self._following), MOST_CHANGES)
+
     @property
     def read_only(self) -> bool:
         """Whether the store was opened read-only."""
@@ -140,7 +158,8 @@ class HistoryFacade:
     def _renew(self) -> None:
         """Make a forked child a new claimant, which knows only what is stored."""
         self._backend.store.after_fork()
-        for part in (self._backend, self._controls, self._work.claims, self._logs, self._listing):
+        caches = self._controls, self._logs, self._listing, self._ranges
+        for part in (self._backend, self._work.claims, *caches):
             part.reset()
 
     @interruptible
@@ -174,4 +193,5 @@ class HistoryFacade:
         finally:
             self._backend.closed = True
             self._logs.reset()
+            self._ranges.reset()
             self._backend.store.close()

@@ -12,6 +12,7 @@ from agents.extensions.memory import SQLAlchemySession
 from benchmarks import agent
 from benchmarks.agent import ANTHROPIC, Script
 from benchmarks.catalog import store_rows
+from benchmarks.feed import delay_row
 from benchmarks.harness import Row, beside_peers, race, suite
 from benchmarks.headline import reopen, request, turn, with_text
 from benchmarks.peers import run, sdk_turn
@@ -125,6 +126,7 @@ def postgres(directory, scale):
         for size in (1000 * scale, 10_000 * scale):
             yield from conversation_rows(histories[100], urls[100], server, size)
         with scratch_schema(server) as url:
+            yield delay_row("From a write to another process on PostgreSQL", url)
             for size in (100, 1000, 10_000):
                 yield from real_turn_rows(url, server, size * scale)
         ids = {size: add_sessions(history, 100)[0] for size, history in histories.items()}

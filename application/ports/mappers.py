@@ -47,6 +47,10 @@ class LogCodec(EventCodec[LogEntry, Event]):
     def is_message(self, stored_event: StoredEvent) -> bool:
         """Return `True` if an event creates a box. It does not decode, so it can miss some."""
 
+    @abstractmethod
+    def type_of(self, stored_event: StoredEvent) -> str:
+        """Return an event's type. It decodes the event only if it has to."""
+
 
 class JournalCodec(EventCodec[ControlEvent, ControlEvent]):
     """Encodes and decodes the control events of a session's journal."""

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from kcode_session_history.application.ports.blobs import Archive, Objects
 from kcode_session_history.application.ports.catalog import Catalog, Receipts
+from kcode_session_history.application.ports.feed import Feed
 from kcode_session_history.application.ports.streams import Journals, Logs, SnapshotRecorder
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.control.claims import Holder
@@ -28,6 +29,8 @@ class Store(ABC):
     catalog: Catalog
     snapshots: SnapshotRecorder | None = None
     """A store that has these also implements `bookmark`, `resume` and `reader` on its logs."""
+    feed: Feed | None = None
+    """Without one, the store cannot be followed."""
 
     has_claims: Callable[[], bool] = staticmethod(lambda: True)
     """The history sets this. While it returns `False`, the store may let its claimant go."""

@@ -113,6 +113,13 @@ class Logs(AggregateRecorder):
     def reopen(self, session_id: str) -> None:
         """Accept writes again after a failed sync."""
 
+    def length(self, session_id: str) -> int:
+        """Count a locked log's events, or raise `NotFoundError`. It need not check them."""
+        return self.info(session_id).length
+
+    def require_durable(self, session_id: str) -> None:
+        """From now on, report only what is durable of a log, even if its writer was killed."""
+
     def is_open_at(self, session_id: str, length: int) -> bool:
         """Check without a lock that a log is unsealed and has `length` events, or else say no."""
         return False
@@ -139,7 +146,10 @@ class Journals(AggregateRecorder):
 
     @abstractmethod
     def replace(self, events: Sequence[StoredEvent]) -> None:
-        """Append one session's next events and drop all the earlier ones, atomically."""
+        """Append one session's next events and drop all the earlier ones, atomically.
+
+        A journal that is being copied has no earlier ones, and starts at any version.
+        """
 
     def is_unchanged(self, session_id: str, version: int) -> bool:
         """Check without a lock that a journal still ends at `version`. If unsure, say `False`."""

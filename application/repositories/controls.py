@@ -13,9 +13,10 @@ from kcode_session_history.application.backend import Backend
 from kcode_session_history.application.interruptions import on_interruption
 from kcode_session_history.application.ports.catalog import Catalog, Listing, Position
 from kcode_session_history.application.ports.streams import RewoundError
+from kcode_session_history.application.repositories.numbering import Numbering
 from kcode_session_history.domain.checks import require_id, require_text
 from kcode_session_history.domain.control.records import CompletionReceipt, Phase, SessionRecord
-from kcode_session_history.domain.control.state import Change, Control, ControlEvent, Key
+from kcode_session_history.domain.control.state import Control, ControlChange, ControlEvent, Key
 from kcode_session_history.domain.errors import DAMAGE, CorruptionError, NotFoundError, StorageError
 from kcode_session_history.domain.times import format_exact_time
 
@@ -39,6 +40,7 @@ class ControlRepository:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._store = backend.store
+        self.numbering = Numbering(backend)
         self.reset()
 
     def reset(self) -> None:
@@ -171,9 +173,11 @@ class ControlRepository:
         with self._store.lock(session_id):
             yield self._current(session_id)
 
-    def save(self, control: Control, *changes: Change) -> None:
+    def save(self, control: Control, *changes: ControlChange) -> None:
         """Store changes in one write, and only then apply them."""
-        session_id, events = control.session_id, self._events(control, changes)
+        session_id = control.session_id
+        length = self._backend.log_length(session_id) if control.exists else None
+        events = self._events(control, changes, length)
         stored = self._backend.journal.encode(events)
         self._store.on_rollback(partial(self.forget, session_id))
         on_interruption(partial(self.reindex, session_id))
@@ -187,7 +191,7 @@ class ControlRepository:
             self.forget(session_id)  # Before the lock goes, since it may be half changed.
             raise
 
-    def check_fits(self, session_id: str, change: Change) -> None:
+    def check_fits(self, session_id: str, change: ControlChange) -> None:
         """Reject a change that is too large to store, before anything else is written for it."""
         self._backend.journal.encode(self._events(Control(session_id), [change]))
 
@@ -197,7 +201,7 @@ class ControlRepository:
         with self.read(session_id) as control:
             if control.compactable:
                 self._store.on_rollback(partial(self.forget, session_id))
-                self._replace(self._snapshot(control))
+                self._replace(control, self._snapshot(control))
             self._index(self._load(session_id))
 
     def reindex(self, session_id: str) -> None:
@@ -215,7 +219,7 @@ class ControlRepository:
         control.checked_bytes, snapshot = control.stored_bytes, self._snapshot(control)
         if control.stored_bytes > _WASTEFUL * sum(len(it.state) for it in snapshot):
             try:
-                self._replace(snapshot)
+                self._replace(control, snapshot)
                 self._index(self._load(control.session_id))
             except StorageError as error:  # The journal is still whole, and so is the last write.
                 logger.warning("the journal of %s was not compacted: %s", control.session_id, error)
@@ -223,8 +227,9 @@ class ControlRepository:
     def _snapshot(self, control: Control) -> list[StoredEvent]:
         return self._backend.journal.encode(self._events(control, control.snapshot()))
 
-    def _replace(self, snapshot: list[StoredEvent]) -> None:
-        self.forget(str(snapshot[0].originator_id))
+    def _replace(self, control: Control, snapshot: list[StoredEvent]) -> None:
+        self.numbering.catch_up(control)
+        self.forget(control.session_id)
         self._store.journals.replace(snapshot)
 
     def _current(self, session_id: str, keep: bool = True) -> Control:
@@ -288,9 +293,11 @@ class ControlRepository:
         self._store.catalog.put(Listing.of(control), control.new_keys)
         control.new_keys.clear()
 
-    def _events(self, control: Control, changes: Sequence[Change]) -> list[ControlEvent]:
+    def _events(
+        self, control: Control, changes: Sequence[ControlChange], log_length: int | None = None
+    ) -> list[ControlEvent]:
         now = format_exact_time(self._backend.now())
         return [
-            ControlEvent(control.session_id, version, name, now, subject)
+            ControlEvent(control.session_id, version, name, now, subject, log_length=log_length)
             for version, (name, subject) in enumerate(changes, control.version + 1)
         ]

@@ -15,7 +15,7 @@ from kcode_session_history.application.repositories.controls import (
     CompletedError,
     ControlRepository,
 )
-from kcode_session_history.domain.chatend.identifiers import PendingId
+from kcode_session_history.domain.chatend.identifiers import EventId, PendingId
 from kcode_session_history.domain.chatend.metadata import SessionMetadata
 from kcode_session_history.domain.control.records import SessionCommand, SessionRecord, StopRequest
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
@@ -51,6 +51,16 @@ class LiveSession:
         with self._store.lock(self.record.id):
             self._store.logs.info(self.record.id)  # A missing log must not read as an empty one.
             return self._store.logs.select_events(self.record.id)
+
+    def events_between(self, after: EventId, last: EventId) -> Sequence[StoredEvent]:
+        """Return the stored events after one and up to another, as far as there are any."""
+        session_id, logs = self.record.id, self._store.logs
+        with self._store.lock(session_id):
+            last = min(last, logs.length(session_id))
+            events = logs.reader(session_id)(after, last) if last > after else []
+        if len(events) < last - after:  # It was completed while we waited for its lock.
+            raise NotFoundError(f"session {session_id} has no log")
+        return events
 
     def object(self, pending_id: PendingId) -> ObjectSource:
         """Find an object that the log is known to have."""

@@ -199,8 +199,10 @@ class CompletionService:
         store, objects = self._backend.store, [pending_id.number for pending_id in log.objects]
         receipt = receipts.filled_in(receipt, last.record, last.now)
         on_interruption(partial(self._controls.reindex, log.id))
+        self._controls.numbering.catch_up(last.stored, [change.name for change in last.changes])
         listed = _ours(store.commit(receipt, objects), log.id)
         store.catalog.drop(log.id)
+        self._controls.numbering.close(log.id)
         return listed
 
 

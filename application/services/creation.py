@@ -49,7 +49,7 @@ from kcode_session_history.domain.checks import (
 from kcode_session_history.domain.control import checkpoints, lifecycle, receipts
 from kcode_session_history.domain.control.decision import refusal
 from kcode_session_history.domain.control.records import Created, Phase, SessionRecord
-from kcode_session_history.domain.control.state import Change, Key
+from kcode_session_history.domain.control.state import ControlChange, Key
 from kcode_session_history.domain.errors import (
     ConflictError,
     CorruptionError,
@@ -250,7 +250,7 @@ class CreationService:
         session_id = metadata.session_id
         record = lifecycle.begin(trigger, metadata, state, self._backend.now())
         self._ask_guard(trigger, record)
-        change = Change(trigger, record)
+        change = ControlChange(trigger, record)
         self._controls.check_fits(session_id, change)
         if self._controls.receipt(session_id):
             raise ConflictError(f"the ID {session_id} belongs to a completed session")
@@ -297,7 +297,7 @@ class CreationService:
                 state = checkpoints.first_state(metadata, type_of(metadata.kind), {})
                 record = lifecycle.begin("start", metadata, state, self._backend.now())
                 self._ask_guard("start", record)
-                self._controls.save(control, Change("adopt", record))
+                self._controls.save(control, ControlChange("adopt", record))
             elif control.exists:
                 self._gate.admit(control)
         return session

@@ -12,7 +12,7 @@ from kcode_session_history.domain.control.records import (
     SessionCommand,
     SessionRecord,
 )
-from kcode_session_history.domain.control.state import Change, Control, Subject
+from kcode_session_history.domain.control.state import Control, ControlChange, Subject
 from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.machines import LifecycleMachine, next_state, reason
 from kcode_session_history.domain.times import format_exact_time, instant, wait_is_over
@@ -86,7 +86,7 @@ class Decision:
         self.now = now
         self.world = world
         self.record = stored.record
-        self.changes: list[Change] = []
+        self.changes: list[ControlChange] = []
         self.claim = claim
         """The claim that this history made on the session and has not ended itself."""
         self.in_anothers_block = False
@@ -103,7 +103,7 @@ class Decision:
 
     def add(self, name: str, subject: S) -> S:
         """Add a change: the name of what happened, and the record that results."""
-        self.changes.append(Change(name, subject))
+        self.changes.append(ControlChange(name, subject))
         if isinstance(subject, SessionRecord):
             self.record = subject
         elif isinstance(subject, SessionCommand):

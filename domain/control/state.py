@@ -30,7 +30,7 @@ class ForeignRecord:
 Subject: TypeAlias = SessionRecord | SessionCommand | StopRequest | ForeignRecord
 
 
-class Change(NamedTuple):
+class ControlChange(NamedTuple):
     """The result of a decision: an event name and the updated record."""
 
     name: str
@@ -48,6 +48,8 @@ class ControlEvent:
     subject: Subject
     size: int = 0
     """Its stored size, if it has been stored."""
+    log_length: int | None = None
+    """How many events the log had at the time, which orders it among them in the feed."""
 
 
 class Key(NamedTuple):
@@ -128,11 +130,11 @@ class Control:
         """Return the stop created with this idempotency ID, if any."""
         return self.stops.get(self._replays.get(Key("stop", idempotency_id), ""))
 
-    def snapshot(self) -> list[Change]:
+    def snapshot(self) -> list[ControlChange]:
         """Return the fewest changes that rebuild this state."""
         subjects: list[Subject] = [self.record, *self.commands.values(), *self.stops.values()]
         subjects += self.foreign
-        return [Change(SNAPSHOT, subject) for subject in subjects]
+        return [ControlChange(SNAPSHOT, subject) for subject in subjects]
 
     def evolve(self, events: Iterable[ControlEvent]) -> "Control":
         """Apply events that are already stored."""

@@ -37,6 +37,7 @@ class _Line(TypedDict, Generic[K, V]):
     kind: K
     recordedAt: NotRequired[str]
     event: NotRequired[str]
+    logLength: NotRequired[int]
     value: V
 
 
@@ -86,7 +87,8 @@ class JournalMapper(JournalCodec):
             state = subject.json
         else:
             line = {"kind": _KINDS[type(subject)], "recordedAt": event.recorded_at}
-            state = to_json({**line, "event": event.name, "value": subject})
+            place = {} if event.log_length is None else {"logLength": event.log_length}
+            state = to_json({**line, "event": event.name, **place, "value": subject})
         require_record_size(len(state), "the control record")
         return StoredEvent(event.originator_id, event.originator_version, TOPIC, state)
 
@@ -101,9 +103,9 @@ class JournalMapper(JournalCodec):
             return ControlEvent(
                 session_id, version, "", "", ForeignRecord(stored_event.state), size
             )
-        name = line.get("event", line["kind"])
+        name, time = line.get("event", line["kind"]), line.get("recordedAt", "")
         return ControlEvent(
-            session_id, version, name, line.get("recordedAt", ""), line["value"], size
+            session_id, version, name, time, line["value"], size, line.get("logLength")
         )
 
     def keys_in(self, raw_journal: bytes) -> list[Key]:

@@ -1,5 +1,7 @@
 """Maps events to their stored form: a role, and a text that is itself JSON."""
 
+import re
+import sys
 from typing import Literal, NotRequired
 
 from eventsourcing.persistence import StoredEvent
@@ -44,6 +46,10 @@ _Role = Literal[
 ]
 _OWNER_ROLES = {"user": "user-message", "kennedy": "kennedy-message", "tool": "tool-result"}
 _MESSAGE_STARTS = (b'{"role":"user-message"', b'{"role":"kennedy-message"')
+_TYPE = re.compile(
+    rb'\{"role":"(?!pending)[a-z-]+","text":"\{\\"contextEventVersion\\":1,'
+    rb'\\"recordedAt\\":\\"[^\\]*\\",\\"kind\\":\{\\"type\\":\\"([a-z_]+)\\"'
+)
 
 
 class _Envelope(TypedDict):
@@ -110,6 +116,11 @@ class LogMapper(LogCodec):
 
     def is_message(self, stored_event: StoredEvent) -> bool:
         return stored_event.state.startswith(_MESSAGE_STARTS)
+
+    def type_of(self, stored_event: StoredEvent) -> str:
+        if found := _TYPE.match(stored_event.state):
+            return sys.intern(found[1].decode())
+        return self.to_domain_event(stored_event).kind.type
 
 
 def _envelope(event: Event) -> str:

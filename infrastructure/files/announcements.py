@@ -1,10 +1,10 @@
-"""The change feed, which lets a poller skip the journals that have not changed.
+"""A list of notices, which lets a poller skip the journals that have not changed.
 
 A writer appends the session's ID before it writes, under the session's lock. A poller that finds
-the ID takes that lock, and so sees the write. The feed is never synced: it only matters to running
+the ID takes that lock, and so sees the write. The list is never synced: it only matters to running
 processes, and each of them starts with a full scan.
 
-Once the feed reaches a megabyte, a new one replaces it. Each feed starts with random bytes, so
+Once the list reaches a megabyte, a new one replaces it. Each starts with random bytes, so
 pollers notice the replacement and do a full scan.
 """
 
@@ -24,11 +24,11 @@ _IDENTITY_BYTES = 17
 
 
 class Announcements:
-    """Writes to the feed, and tracks how far this process has read it."""
+    """Writes to the list, and tracks how far this process has read it."""
 
     def __init__(self, files: Files, layout: Layout) -> None:
         self._files = files
-        self._path = layout.feed
+        self._path = layout.announcements
         self._identity: bytes | None = None
         self._offset = 0
 
@@ -64,7 +64,7 @@ class Announcements:
         self._identity = None
 
     def _rotate(self) -> None:
-        # Never remove or empty the feed: a poller would take that for a store with no writes yet.
+        # Never remove or empty the list: a poller would take that for a store with no writes yet.
         with Scratch(self._files, os.path.dirname(self._path)) as scratch:
             scratch.write([f"\n{secrets.token_hex(8)}\n".encode()])
             scratch.rename(self._path)

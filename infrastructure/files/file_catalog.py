@@ -21,12 +21,12 @@ class FileCatalog(MemoryCatalog):
     """The catalog of a directory. It lives in memory, so no crash can leave it wrong."""
 
     def __init__(
-        self, files: Files, layout: Layout, feed: Announcements, on_drop: Callable[[str], None]
+        self, files: Files, layout: Layout, notices: Announcements, on_drop: Callable[[str], None]
     ) -> None:
         super().__init__()
         self._files = files
         self._layout = layout
-        self._feed = feed
+        self._notices = notices
         self._on_drop = on_drop
         self._outdated: set[str] = set()
         self._is_built = False
@@ -42,7 +42,7 @@ class FileCatalog(MemoryCatalog):
 
     def outdated(self) -> Collection[str]:
         try:
-            changed = self._feed.poll()
+            changed = self._notices.poll()
             if changed is None:
                 # Include logs, because a session that is being created may have no journal yet.
                 on_disk = self._layout.group(self._files.names(self._layout.sessions))
@@ -51,7 +51,7 @@ class FileCatalog(MemoryCatalog):
                 self._outdated |= changed
                 return sorted(self._outdated)
         except BaseException:
-            self._feed.rewind()
+            self._notices.rewind()
             raise
 
     def put(self, listing: Listing, new_keys: Iterable[Key]) -> None:

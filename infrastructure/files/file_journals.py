@@ -7,7 +7,7 @@ where the count goes on, and readers get the new lines as further events.
 import os
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -20,7 +20,6 @@ from kcode_session_history.application.ports.streams import Journals, RewoundErr
 from kcode_session_history.domain.errors import StorageError, SyncFailedError
 from kcode_session_history.infrastructure.codecs import journal_lines
 from kcode_session_history.infrastructure.codecs.journal_mapper import TOPIC
-from kcode_session_history.infrastructure.files.announcements import Announcements
 from kcode_session_history.infrastructure.files.intents import Intents
 from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.operations import (
@@ -61,10 +60,12 @@ class _JournalCursor:
 class FileJournals(TailRecorder, Journals):
     """The journals of a file store. Callers must hold the session's lock."""
 
-    def __init__(self, files: Files, layout: Layout, feed: Announcements, intents: Intents) -> None:
+    def __init__(
+        self, files: Files, layout: Layout, announce: Callable[[str], None], intents: Intents
+    ) -> None:
         self._files = files
         self._layout = layout
-        self._feed = feed
+        self._announce = announce
         self._intents = intents
         self._cursors: dict[str, _JournalCursor] = {}
 
@@ -86,7 +87,7 @@ class FileJournals(TailRecorder, Journals):
                 self.replace(stored_events)  # a file with no record has no identity yet
                 return
             lines = [journal_lines.encode(event.state) for event in stored_events]
-            self._feed.announce(session_id)
+            self._announce(session_id)
             with self._intents.writing(session_id):
                 self._files.append(fd, path, b"".join(lines), cursor.end, self._files.disk.size(fd))
             cursor.add(lines)
@@ -149,7 +150,7 @@ class FileJournals(TailRecorder, Journals):
 
     def _write_anew(self, session_id: str, content: bytes) -> None:
         path = self._layout.journal(session_id)
-        self._feed.announce(session_id)
+        self._announce(session_id)
         with self._intents.writing(session_id):
             write_whole(self._files, self._layout.sessions, path, [content])
         self._files.unsynced.discard(path)

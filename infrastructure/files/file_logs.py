@@ -23,8 +23,8 @@ from kcode_session_history.application.ports.streams import (
     Logs,
     RangeReader,
 )
-from kcode_session_history.domain.errors import ConflictError, NotFoundError
-from kcode_session_history.infrastructure.codecs import frames
+from kcode_session_history.domain.errors import DAMAGE, ConflictError, NotFoundError
+from kcode_session_history.infrastructure.codecs import CODECS, frames
 from kcode_session_history.infrastructure.codecs.log_mapper import TOPIC
 from kcode_session_history.infrastructure.files.file_journals import FileJournals
 from kcode_session_history.infrastructure.files.layout import Layout
@@ -77,8 +77,14 @@ class FileLogs(TailRecorder, Logs):
     checks_fences = True
 
     def __init__(
-        self, files: Files, layout: Layout, journals: FileJournals, on_create: Callable[[str], None]
+        self,
+        files: Files,
+        layout: Layout,
+        journals: FileJournals,
+        on_create: Callable[[str], None],
+        mark: Callable[[str], None],
     ) -> None:
+        self._mark = mark
         self._journals = journals
         self._files = files
         self._layout = layout
@@ -120,6 +126,7 @@ class FileLogs(TailRecorder, Logs):
                 if fence := kwargs.get("fence"):
                     self._check_fence(session_id, fence)
                 check_follows(stored_events, cursor.length)
+                self._mark(session_id)
                 batch, ends = frames.encode_batch(stored_events, cursor.end)
                 self._files.append(fd, path, batch, cursor.end, size)
                 del self._cursors[session_id]  # An exception must not leave it half changed.
@@ -205,6 +212,21 @@ class FileLogs(TailRecorder, Logs):
 
         return read
 
+    def length(self, session_id: str) -> int:
+        if session_id not in self._cursors:
+            self._resume_from_snapshot(session_id)
+        try:
+            with self._files.locked(self._layout.log(session_id)) as fd:
+                cursor, _ = self._current(session_id, fd)
+                self._settle(session_id, fd, cursor.end)
+                return cursor.length
+        except MissingFileError:
+            raise self._missing(session_id) from None
+
+    def require_durable(self, session_id: str) -> None:
+        if not self._files.read_only:
+            self._durable.setdefault(session_id, 0)
+
     def is_open_at(self, session_id: str, length: int) -> bool:
         if (cursor := self._cursors.get(session_id)) is None:
             return False
@@ -238,13 +260,19 @@ class FileLogs(TailRecorder, Logs):
 
     def reopen(self, session_id: str) -> None:
         self._files.unsynced.discard(self._layout.log(session_id))
-        if not self._files.read_only:
-            self._durable.setdefault(session_id, 0)
+        self.require_durable(session_id)
 
     def forget(self, session_id: str) -> None:
         """Drop the cached state of a log."""
         self._cursors.pop(session_id, None)
         self._durable.pop(session_id, None)
+
+    def _resume_from_snapshot(self, session_id: str) -> None:
+        """Spare the reading of a long log, if a snapshot says where its events end."""
+        if state := self._files.read_file(self._layout.snapshot(session_id)):
+            with suppress(*DAMAGE):
+                saved = CODECS.snapshot.to_domain_event(StoredEvent(session_id, 1, "", state))
+                self.resume(session_id, saved.length, saved.bookmark)
 
     def _both_ends(self, fd: int, end: int) -> tuple[bytes, bytes]:
         """Read the start of a log and what precedes an offset, which tell it from any other."""

@@ -30,6 +30,7 @@ from kcode_session_history.infrastructure.files.clean_state import CleanState
 from kcode_session_history.infrastructure.files.disk import Disk
 from kcode_session_history.infrastructure.files.file_archive import FileArchive
 from kcode_session_history.infrastructure.files.file_catalog import HINTED, FileCatalog
+from kcode_session_history.infrastructure.files.file_feed import FileFeed
 from kcode_session_history.infrastructure.files.file_journals import FileJournals
 from kcode_session_history.infrastructure.files.file_logs import FileLogs
 from kcode_session_history.infrastructure.files.file_objects import FileObjects
@@ -43,6 +44,7 @@ from kcode_session_history.infrastructure.files.layout import (
     Layout,
     SessionFiles,
 )
+from kcode_session_history.infrastructure.files.marks import Marks
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 
 _CLAIMANT = ".claimant"
@@ -99,6 +101,7 @@ class FileStore(Store):
     objects: FileObjects
     receipts: FileReceipts
     catalog: FileCatalog
+    feed: FileFeed
 
     def __init__(
         self, layout: Layout, *, read_only: bool = False, disk: Disk | None = None
@@ -110,15 +113,17 @@ class FileStore(Store):
 
     def _start(self) -> None:
         files, layout = self.files, self.layout
-        self.feed = Announcements(files, layout)
+        self._notices = Announcements(files, layout)
+        self._marks = Marks(files, layout, self._all_session_ids)
+        self.feed = FileFeed(files, layout, self._marks)
         self._intents = Intents(files, layout)
         self._transaction = _NewLogs()
-        self.journals = FileJournals(files, layout, self.feed, self._intents)
-        self.logs = FileLogs(files, layout, self.journals, self._note_created)
+        self.journals = FileJournals(files, layout, self.announce, self._intents)
+        self.logs = FileLogs(files, layout, self.journals, self._note_created, self._marks.mark)
         self.objects = FileObjects(files, layout)
         self.receipts = FileReceipts(files, layout, self._is_surely_live)
         self.archive = FileArchive(files, layout)
-        self.catalog = FileCatalog(files, layout, self.feed, self._forget)
+        self.catalog = FileCatalog(files, layout, self._notices, self._forget)
         self.snapshots = FileSnapshots(files, layout)
         self._clean_state = CleanState(files, layout)
         self._is_clean = False
@@ -135,13 +140,13 @@ class FileStore(Store):
         store = cls(layout, read_only=read_only, disk=disk)
         exists, directories = (
             store.files.exists,
-            (layout.sessions, layout.archive, layout.cache, layout.run),
+            (layout.sessions, layout.archive, layout.cache, layout.run, layout.marks),
         )
         if read_only:
             if not (exists(layout.sessions) or exists(layout.receipts)):
                 raise NotFoundError(f"there is no session history at {layout.root}")
         elif not all(map(exists, directories)):
-            # Create the run directory last, so that its presence proves the others durable.
+            # Create the marks' directory last, so that its presence proves the others durable.
             for directory in directories:
                 store.files.make_directory(directory)
         return store
@@ -190,7 +195,7 @@ class FileStore(Store):
         if session_id is None:
             return self.receipts.append(receipt)
         self.files.before_scratch()
-        self.feed.announce(session_id)
+        self.announce(session_id)
         on_interruption(self._clean_state.withdraw)
         listed = self.receipts.append(receipt)
         if listed.session_id == session_id:
@@ -228,6 +233,7 @@ class FileStore(Store):
         same_boot, same_files = self._clean_state.compare()
         self._needs_full_check = not (same_boot and all(alive) and (same_files or alive))
         if self._needs_full_check:
+            self._marks.distrust()
             self._clean_state.withdraw()
             scratch.sweep(files, layout.run, running, _CLAIMANT)
         scratch.sweep(files, layout.run, running)
@@ -272,6 +278,11 @@ class FileStore(Store):
     def guess_session(self, key: Key) -> str | None:
         return self.catalog.guess(key)
 
+    def announce(self, session_id: str) -> None:
+        """Tell pollers and the feed that a locked session's control state is about to change."""
+        self._marks.mark(session_id)
+        self._notices.announce(session_id)
+
     def remove_strays(self, session_id: str, found: SessionFiles) -> None:
         """Remove object files that no event refers to. If the log is damaged or lost, keep all."""
         decode = CODECS.log.to_domain_event
@@ -299,6 +310,9 @@ class FileStore(Store):
                     self._clean_state.renew()
                 self._presence.release()
                 self._presence = None
+
+    def _all_session_ids(self) -> list[str]:
+        return [*self.session_ids(), *(it.session_id or "" for it in self.receipts.all())]
 
     def _is_surely_live(self, session_id: str) -> bool:
         """Tell without the receipts that a session has not completed: it would be sealed."""

@@ -40,10 +40,13 @@ class Layout:
         self.receipts = os.path.join(root, "session-history.txt")
         self.salvaged = os.path.join(root, "sessions", "salvaged")
         self.run = os.path.join(root, "sessions", "run")
-        """Locks and the change feed. Nothing in it is needed once the store is closed."""
+        """Locks, notices and marks. Nothing in it is needed once the store is closed."""
         self.cache = os.path.join(root, "sessions", "cache")
         """Snapshots and hints. Deleting them from a closed store loses nothing."""
-        self.feed = os.path.join(self.run, "changes")
+        self.announcements = os.path.join(self.run, "changes")
+        self.marks = os.path.join(self.run, "marks")
+        self.feed = os.path.join(root, "sessions", "feed")
+        self.is_bare = sessions is not None
 
     def log(self, session_id: str) -> str:
         return f"{self.sessions}/{session_id}{LOG}"

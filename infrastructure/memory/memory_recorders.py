@@ -28,7 +28,8 @@ from kcode_session_history.infrastructure.stored_events import (
 class _ListRecorder(TailRecorder):
     """Keeps each stream as a list with no gaps in its versions."""
 
-    def __init__(self) -> None:
+    def __init__(self, mark: Callable[[str], None]) -> None:
+        self._mark = mark
         self._streams: dict[str, list[StoredEvent]] = {}
         self._streams_lock = RLock()
 
@@ -37,6 +38,7 @@ class _ListRecorder(TailRecorder):
             session_id = str(stored_events[0].originator_id)
             with self._streams_lock:
                 check_follows(stored_events, self.version(session_id))
+                self._mark(session_id)
                 self._streams.setdefault(session_id, []).extend(stored_events)
 
     def read_after(self, originator_id: UUID | str, version: int) -> Sequence[StoredEvent]:
@@ -64,8 +66,10 @@ class MemoryJournals(_ListRecorder, Journals):
 
     def replace(self, events: Sequence[StoredEvent]) -> None:
         with self._streams_lock:
-            self.insert_events(events)
-            self._streams[str(events[0].originator_id)] = list(events)
+            if self.version(session_id := str(events[0].originator_id)):
+                self.insert_events(events)
+            self._mark(session_id)
+            self._streams[session_id] = list(events)
 
     def is_unchanged(self, session_id: str, version: int) -> bool:
         return self.version(session_id) == version
@@ -81,10 +85,11 @@ class MemoryLogs(_ListRecorder, Logs):
 
     def __init__(
         self,
+        mark: Callable[[str], None],
         lock: Callable[[str], AbstractContextManager[object]],
         holds: Callable[[str, Fence], bool],
     ) -> None:
-        super().__init__()
+        super().__init__(mark)
         self._lock = lock
         self._holds = holds
         self._activity: dict[str, int] = {}

@@ -12,6 +12,7 @@ from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.infrastructure.memory.memory_blobs import MemoryArchive, MemoryObjects
+from kcode_session_history.infrastructure.memory.memory_feed import MemoryFeed
 from kcode_session_history.infrastructure.memory.memory_indexes import MemoryCatalog, MemoryReceipts
 from kcode_session_history.infrastructure.memory.memory_recorders import MemoryJournals, MemoryLogs
 
@@ -24,11 +25,13 @@ class MemoryStore(Store):
     objects: MemoryObjects
     receipts: MemoryReceipts
     catalog: MemoryCatalog
+    feed: MemoryFeed
 
     def __init__(self) -> None:
         self.read_only = False
-        self.logs = MemoryLogs(self.lock, self._fence_holds)
-        self.journals = MemoryJournals()
+        self.feed = MemoryFeed()
+        self.logs = MemoryLogs(self.feed.mark, self.lock, self._fence_holds)
+        self.journals = MemoryJournals(self.feed.mark)
         self.objects = MemoryObjects()
         self.receipts = MemoryReceipts()
         self.archive = MemoryArchive()
@@ -59,6 +62,8 @@ class MemoryStore(Store):
         return Holder.US if claimant == self._name else Holder.ANOTHER
 
     def commit(self, receipt: CompletionReceipt, objects: Collection[EventId]) -> CompletionReceipt:
+        if receipt.session_id:
+            self.feed.mark(receipt.session_id)
         listed = self.receipts.append(receipt)
         if (session_id := receipt.session_id) and listed.session_id == session_id:
             self.objects.delete(session_id, objects)
@@ -72,7 +77,7 @@ class MemoryStore(Store):
     def after_fork(self) -> None:
         self._locks.reset()
         self._name = uuid4().hex
-        for part in (self.logs, self.journals, self.receipts, self.catalog):
+        for part in (self.logs, self.journals, self.receipts, self.catalog, self.feed):
             part.after_fork()
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The catalog and the receipts. Each query has its own index."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from hashlib import sha256
 from typing import TypeVar
 
@@ -8,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from kcode_session_history.application.ports.catalog import Listing, Position
-from kcode_session_history.domain.checks import require_record_size, unreadable
+from kcode_session_history.domain.checks import is_plain_id, require_record_size, unreadable
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.records import (
     CompletionReceipt,
@@ -19,7 +20,7 @@ from kcode_session_history.domain.control.records import (
     StopRequest,
 )
 from kcode_session_history.domain.control.state import Control, Key
-from kcode_session_history.domain.errors import CorruptionError
+from kcode_session_history.domain.errors import DAMAGE, CorruptionError
 from kcode_session_history.domain.times import MAX_CLOCK_SKEW, instant
 from kcode_session_history.infrastructure.postgres.database import Database
 
@@ -74,6 +75,7 @@ _ADD_RECEIPT = """
     INSERT INTO {schema}.receipt_keys SELECT unnest($4::bytea[]), number FROM added
     ON CONFLICT DO NOTHING
 """
+_UNMARK = "UPDATE {schema}.receipts SET marked = false WHERE number ="
 _FIND_RECEIPT = """
     SELECT receipt FROM {schema}.receipts
     WHERE number = (SELECT number FROM {schema}.receipt_keys WHERE key = $1)
@@ -209,6 +211,25 @@ class PostgresReceipts:
         age, listed_id = after or _START
         page = age, listed_id.encode(), limit
         return _select(self._database, CompletionReceipt, _PAGE_OF_RECEIPTS, *page)
+
+    def marked(self) -> list[str]:
+        """List the completed sessions whose end the feed may lack."""
+        marked = []
+        for number, stored in self._database.rows(
+            "SELECT number, receipt FROM {schema}.receipts WHERE marked"
+        ):
+            with suppress(*DAMAGE):
+                session_id = _decode(CompletionReceipt, stored).session_id
+                if session_id and is_plain_id(session_id):
+                    marked.append(session_id)
+                else:
+                    self._database.run(f"{_UNMARK} $1", number)
+        return marked
+
+    def unmark(self, session_id: str) -> None:
+        """Note that the feed has a completed session's end."""
+        number = "(SELECT number FROM {schema}.receipt_keys WHERE key = $1)"
+        self._database.run(f"{_UNMARK} {number}", _hashed(Key("session", session_id)))
 
     def check(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
         """Return the readable receipts, and every mismatch between receipts and their keys."""

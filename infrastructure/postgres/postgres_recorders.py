@@ -51,7 +51,7 @@ _SEAL = f"UPDATE {{schema}}.logs SET sealed = true, {_ACTIVITY} WHERE {_MAY_WRIT
 _APPEND_ONE = f"""
     WITH log AS (
         UPDATE {{schema}}.logs
-        SET length = length + 1, size = size + octet_length($8::bytea), {_ACTIVITY}
+        SET marked = true, length = length + 1, size = size + octet_length($8::bytea), {_ACTIVITY}
         WHERE NOT sealed AND {_MAY_WRITE} RETURNING length
     )
     INSERT INTO {{schema}}.log_events SELECT $1, length, $7, $8, $9 FROM log
@@ -59,7 +59,8 @@ _APPEND_ONE = f"""
 _APPEND_MANY = f"""
     WITH log AS (
         UPDATE {{schema}}.logs
-        SET length = length + cardinality($8::bytea[]), size = size + $10, {_ACTIVITY}
+        SET marked = true, length = length + cardinality($8::bytea[]), size = size + $10,
+            {_ACTIVITY}
         WHERE NOT sealed AND {_MAY_WRITE} RETURNING length
     )
     INSERT INTO {{schema}}.log_events
@@ -87,7 +88,8 @@ _DIGEST = """
 """
 _APPEND_RECORDS = """
     WITH log AS (
-        UPDATE {schema}.logs SET journal_version = $2::bigint + cardinality($4::bytea[])
+        UPDATE {schema}.logs
+        SET marked = true, journal_version = $2::bigint + cardinality($4::bytea[])
         WHERE session_id = $1 AND journal_version <= $2::bigint
     )
     INSERT INTO {schema}.control_events
@@ -95,7 +97,7 @@ _APPEND_RECORDS = """
     FROM unnest($3::text[], $4::bytea[], $5::bytea[])
         WITH ORDINALITY AS batch(topic, state, checksum, n)
     WHERE $2 = (
-        SELECT coalesce(max(originator_version), 0) FROM {schema}.control_events
+        SELECT coalesce(max(originator_version), $6::bigint) FROM {schema}.control_events
         WHERE originator_id = $1
     )
 """
@@ -149,13 +151,17 @@ class PostgresJournals(_CheckedRecorder, Journals):
         super().__init__(database, "control_events")
 
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
-        if not stored_events:
-            return
+        if stored_events:
+            self._append(stored_events, may_start_late=False)
+
+    def _append(self, stored_events: Sequence[StoredEvent], *, may_start_late: bool) -> None:
         session_id, version = _start_of(stored_events)
         statement, values = _APPEND_RECORDS, list[object](columns := _columns(stored_events))
         if len(stored_events) == 1:
             statement, values = _APPEND_RECORD, [column[0] for column in columns]
-        if not self.datastore.run(statement, session_id, version, *values):
+        if not self.datastore.run(
+            statement, session_id, version, *values, version * may_start_late
+        ):
             raise IntegrityError(f"the journal of {session_id} is not at version {version}")
 
     def select_events(
@@ -187,7 +193,7 @@ class PostgresJournals(_CheckedRecorder, Journals):
 
     def replace(self, events: Sequence[StoredEvent]) -> None:
         with self.datastore.atomic():
-            self.insert_events(events)
+            self._append(events, may_start_late=True)
             self.datastore.run(
                 "DELETE FROM {schema}.control_events"
                 " WHERE originator_id = $1 AND originator_version <= $2",

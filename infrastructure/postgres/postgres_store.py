@@ -9,6 +9,7 @@ from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.errors import CorruptionError
+from kcode_session_history.infrastructure.memory.memory_feed import MemoryFeed
 from kcode_session_history.infrastructure.postgres import schema
 from kcode_session_history.infrastructure.postgres.database import Database
 from kcode_session_history.infrastructure.postgres.location import Location
@@ -16,6 +17,7 @@ from kcode_session_history.infrastructure.postgres.postgres_blobs import (
     PostgresArchive,
     PostgresObjects,
 )
+from kcode_session_history.infrastructure.postgres.postgres_feed import PostgresFeed
 from kcode_session_history.infrastructure.postgres.postgres_indexes import (
     PostgresCatalog,
     PostgresReceipts,
@@ -63,6 +65,9 @@ class PostgresStore(Store):
             database.check_address()
             if schema.prepare(database, create=not read_only):
                 self.snapshots = PostgresSnapshots(database)
+                self.feed = PostgresFeed(database, self.receipts)
+            else:  # Nothing of an older format has been numbered.
+                self.feed = MemoryFeed()
         except BaseException:
             self.close()
             raise

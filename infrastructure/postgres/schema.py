@@ -91,7 +91,22 @@ _TABLES = """
 _MIGRATIONS = {
     1: """
         ALTER TABLE {schema}.logs
-            ADD journal_version bigint NOT NULL DEFAULT 0, ADD last_activity bigint;
+            ADD journal_version bigint NOT NULL DEFAULT 0, ADD last_activity bigint,
+            ADD marked boolean NOT NULL DEFAULT true;
+        CREATE INDEX ON {schema}.logs (session_id) WHERE marked;
+        ALTER TABLE {schema}.receipts ADD marked boolean NOT NULL DEFAULT true;
+        CREATE INDEX ON {schema}.receipts (number) WHERE marked;
+        CREATE TABLE {schema}.feed (
+            session_id text COLLATE "C",
+            serial bigint,
+            number bigint GENERATED ALWAYS AS IDENTITY UNIQUE,
+            count integer NOT NULL,
+            last_position bigint,
+            state bytea NOT NULL,
+            checksum bytea NOT NULL,
+            PRIMARY KEY (session_id, serial)
+        );
+        CREATE INDEX ON {schema}.feed (last_position, number);
         CREATE TABLE {schema}.snapshots (
             session_id text COLLATE "C" PRIMARY KEY,
             state bytea NOT NULL

@@ -5,10 +5,12 @@ from kcode_session_history.application.object_data import ObjectStream, StoredOb
 from kcode_session_history.application.own_claims import CommandClaim
 from kcode_session_history.application.ports.blobs import Archive
 from kcode_session_history.application.ports.streams import LogHeader
+from kcode_session_history.application.projections.projection_worker import ProjectionWorker
 from kcode_session_history.application.services.queries import SessionView
 from kcode_session_history.application.services.summaries import Health, SessionSummary
 from kcode_session_history.application.session import Session
 from kcode_session_history.application.streaming_reply import StreamingReply
+from kcode_session_history.application.subscriptions import Subscription
 from kcode_session_history.application.worker import (
     IngressError,
     IngressHandler,
@@ -41,12 +43,14 @@ from kcode_session_history.domain.errors import (
     SyncFailedError,
     UnsupportedFormatError,
 )
+from kcode_session_history.domain.feed_entries import Change
 from kcode_session_history.wiring import SessionHistory, Settings
 
 __all__ = [
     "Archive",
     "Batch",
     "CapacityExceededError",
+    "Change",
     "CommandClaim",
     "CommandStatus",
     "Commit",
@@ -67,6 +71,7 @@ __all__ = [
     "NotFoundError",
     "ObjectStream",
     "Phase",
+    "ProjectionWorker",
     "RetryPolicy",
     "Session",
     "SessionCommand",
@@ -82,6 +87,7 @@ __all__ = [
     "StorageError",
     "StoredObject",
     "StreamingReply",
+    "Subscription",
     "SyncFailedError",
     "UnsupportedFormatError",
 ]

@@ -6,7 +6,7 @@ completes meanwhile is then in one list or the other, and if it is in both, its 
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -18,6 +18,7 @@ from kcode_session_history._transfer import (
     SessionParts,
     archive_ids_of,
     copy_archived,
+    copy_entries,
     copy_session,
 )
 from kcode_session_history.application.ports.store import Store
@@ -27,6 +28,7 @@ from kcode_session_history.domain.errors import (
     InvalidInputError,
     NotFoundError,
 )
+from kcode_session_history.domain.feed_entries import FeedEntry
 from kcode_session_history.infrastructure.files.file_archive import ARCHIVE_NAME
 from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.files.operations import MissingFileError, translated
@@ -72,7 +74,8 @@ def backup_store(
 
 
 def _fill(old: Store, new: FileStore, progress: Progress) -> BackupReport:
-    report, copied = BackupReport(), {}
+    report, copied, reached = BackupReport(), {}, {}
+    head = _last_position(old)
     # Listed first, so that one which completes meanwhile is among the receipts that follow.
     session_ids = {*old.session_ids()} - {it.session_id for it in old.check_receipts()[0]}
     for session_id in progress(sorted(session_ids), "Copying sessions"):
@@ -81,6 +84,7 @@ def _fill(old: Store, new: FileStore, progress: Progress) -> BackupReport:
             if parts.header:
                 copy_session(old, new, session_id, parts)
                 copied[session_id] = len(parts.events), parts.objects()
+                reached[session_id] = len(parts.events), parts.control.version
         except (*DAMAGE, NotFoundError) as error:
             report.damaged[session_id] = str(error)
             _copy_session_as_it_is(old, new, session_id)
@@ -94,6 +98,13 @@ def _fill(old: Store, new: FileStore, progress: Progress) -> BackupReport:
             _copy_archived_as_it_is(old, new, chain(*archive_ids_of(receipt)))
         with new.lock(receipt.session_id or ""):
             new.commit(receipt, copied.pop(receipt.session_id or "", (0, []))[1])
+    try:
+        completed = {it.session_id for it in receipts}
+        copy_entries(_entries_of_copy(old, head, reached, completed), new)
+    except DAMAGE as error:
+        report.damaged["the feed"] = str(error)
+        if isinstance(old, FileStore):
+            _copy_file(old, new, old.layout.feed, os.path.dirname(new.layout.feed))
     if damage:
         report.damaged["the completed list"] = str(damage[0])
         if isinstance(old, FileStore):
@@ -103,6 +114,26 @@ def _fill(old: Store, new: FileStore, progress: Progress) -> BackupReport:
     report.events = sum(events for events, _ in copied.values())
     report.objects = sum(len(objects) for _, objects in copied.values())
     return report
+
+
+def _last_position(store: Store) -> int:
+    with suppress(*DAMAGE):  # It is reported when the feed is copied.
+        return store.feed.read(0, 0)[1] if store.feed else 0
+    return 0
+
+
+def _entries_of_copy(
+    old: Store, head: int, reached: Mapping[str, tuple[int, int]], completed: Container[str | None]
+) -> Iterator[FeedEntry]:
+    """Yield the feed as it was at the start, and then the entries whose changes were copied."""
+    ahead: set[str] = set()
+    for entry in old.feed.entries() if old.feed else ():
+        if not (0 < entry.end <= head or entry.session_id in completed):
+            length, version = reached.get(entry.session_id, (-1, -1))
+            if entry.length > length or entry.journal_version > version or entry.is_final:
+                ahead.add(entry.session_id)
+        if entry.session_id not in ahead:
+            yield entry
 
 
 def _copy_session_as_it_is(old: Store, new: FileStore, session_id: str) -> None:

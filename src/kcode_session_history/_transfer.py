@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from eventsourcing.persistence import StoredEvent
@@ -16,6 +17,7 @@ from kcode_session_history.domain.checks import is_plain_id
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.control.state import Control, Key
 from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
+from kcode_session_history.domain.feed_entries import FeedEntry
 from kcode_session_history.infrastructure.codecs import CODECS
 
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
@@ -50,11 +52,7 @@ class SessionParts(NamedTuple):
     @classmethod
     def read(cls, store: Store, session_id: str) -> "SessionParts":
         with store.lock(session_id):
-            stored = store.journals.select_events(session_id)
-            # A journal that was compacted need not start at 1.
-            records = [
-                StoredEvent(session_id, n, it.topic, it.state) for n, it in enumerate(stored, 1)
-            ]
+            records = store.journals.select_events(session_id)
             control = Control(session_id).evolve(map(_decode_record, records))
             try:
                 info = store.logs.info(session_id)
@@ -152,9 +150,20 @@ def copy_session(old: Store, new: Store, session_id: str, wanted: SessionParts) 
         with new.lock(session_id):
             if wanted.sealed:
                 new.logs.seal(session_id, len(wanted.events))
-            new.journals.insert_events(wanted.records)
+            if wanted.records:  # They keep their versions, which the feed refers to.
+                new.journals.replace(wanted.records)
             if wanted.control.exists:
                 new.catalog.put(Listing.of(wanted.control), wanted.control.new_keys)
+
+
+def copy_entries(entries: Iterable[FeedEntry], new: Store) -> None:
+    """Append entries to a store's feed. In the same order, they get the same positions."""
+    assert new.feed is not None
+    remaining = iter(entries)
+    while batch := list(islice(remaining, 1000)):
+        with new.transaction():
+            new.feed.append(batch)
+    new.feed.assign_positions()
 
 
 def differs(what: str) -> ConflictError:

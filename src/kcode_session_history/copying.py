@@ -1,8 +1,11 @@
 """Copies a whole store. It uses only the ports, so it works between any two kinds of store."""
 
 import os
+from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from hashlib import sha256
+from itertools import islice
 
 from kcode_session_history._backup import BackupReport, backup_store
 from kcode_session_history._transfer import (
@@ -10,6 +13,7 @@ from kcode_session_history._transfer import (
     Progress,
     SessionParts,
     copy_archived,
+    copy_entries,
     copy_session,
     differs,
     sessions_in_progress,
@@ -17,6 +21,7 @@ from kcode_session_history._transfer import (
 from kcode_session_history.application.ports.store import Store
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.errors import ConflictError
+from kcode_session_history.domain.feed_entries import FeedEntry
 from kcode_session_history.wiring import open_store
 
 __all__ = ["BackupReport", "CopyReport", "backup_store", "copy_store"]
@@ -46,6 +51,8 @@ def copy_store(
             raise ConflictError("the target holds other sessions; copy to a new store")
         new.recover()
 
+        # The feed goes first. Whoever opens the target before it is whole can only add to its end.
+        copy_entries(islice(_feed_of(old), sum(1 for _ in _feed_of(new)), None), new)
         report = CopyReport(sessions=len(sessions), receipts=len(receipts))
         for receipt in progress(receipts, "Copying receipts"):
             copy_archived(old, new, receipt, report)
@@ -59,7 +66,15 @@ def copy_store(
         same_sessions = sessions_in_progress(old) == sessions_in_progress(new)
         if not same_sessions or old.receipts.all() != new.receipts.all():
             raise differs("the list of sessions")
+        copied = _feed_of(new)
+        if any(entry != next(copied, None) for entry in _feed_of(old)):
+            raise differs("the feed")
     return report
+
+
+def _feed_of(store: Store) -> Iterator[FeedEntry]:
+    """Go through a feed's entries, without their positions, which follow from their order."""
+    return (replace(entry, end=0) for entry in (store.feed.entries() if store.feed else ()))
 
 
 def _verify_session(old: Store, new: Store, session_id: str, report: CopyReport) -> None:

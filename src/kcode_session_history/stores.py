@@ -7,6 +7,7 @@ from eventsourcing.persistence import IntegrityError, StoredEvent
 
 from kcode_session_history.application.ports.blobs import Archive, ObjectInfo, Objects, StagedObject
 from kcode_session_history.application.ports.catalog import Catalog, Listing, Position, Receipts
+from kcode_session_history.application.ports.feed import Feed
 from kcode_session_history.application.ports.store import Store
 from kcode_session_history.application.ports.streams import (
     Fence,
@@ -21,6 +22,7 @@ from kcode_session_history.application.ports.streams import (
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.receipts import keys_of
 from kcode_session_history.domain.control.state import Control, Key
+from kcode_session_history.domain.feed_entries import FeedEntry
 from kcode_session_history.domain.times import MAX_CLOCK_SKEW, instant
 from kcode_session_history.infrastructure.memory.memory_store import MemoryStore
 from kcode_session_history.wiring import open_store
@@ -30,6 +32,8 @@ __all__ = [
     "Archive",
     "Catalog",
     "Control",
+    "Feed",
+    "FeedEntry",
     "Fence",
     "FencedError",
     "Holder",

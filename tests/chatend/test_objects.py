@@ -126,7 +126,7 @@ def test_a_file_name_is_only_ever_data(open_history, history, session, tmp_path)
     assert {event.recorded_at for event in reopened.state.events} == {""}
     texts = [event["text"] for event in history.stored_events(session.id)]
     assert texts == [*names[:5], "object-6", "object-7"]
-    assert {path.parent.name for path in snapshot(tmp_path)} <= {"in-progress"}
+    assert {path.parent.name for path in snapshot(tmp_path)} <= {"in-progress", "marks"}
 
 
 def test_a_transport_is_a_key_of_the_envelope(memory, chat):

@@ -198,3 +198,14 @@ def test_a_url_in_the_wrong_place_is_not_quoted(history, data, refused, command)
     line = refused(command, "postgresql://app:secret@127.0.0.1/agents", "--data", data)
     assert "postgresql://..." in line
     assert "secret" not in line
+
+
+def test_events_follow_prints_each_event_as_it_comes_until_the_end(history, data):
+    session = history.create_session(effective_context_tokens=1000)
+    program = [sys.executable, "-m", "kcode_session_history", "events", session.id[:8], "--follow"]
+    with subprocess.Popen([*program, "--data", data], stdout=subprocess.PIPE, text=True) as process:
+        for text in ("first", "\x1b[2Jsecond"):
+            session.create_box("Said", BoxOwner.USER, text)
+            assert text.replace("\x1b", "\\x1b") in process.stdout.readline()
+        history.finish(session.id)
+        assert process.wait(20) == 0

@@ -72,6 +72,30 @@ def observe(history, outcome=None):
     return sorted(sessions)
 
 
+def check_feed(history):
+    """The feed must have each event once and in its order, between a session's start and end."""
+    changes = history.changes()
+    for row in history.summaries():
+        id = row.record.state.get("sessionId") if row.phase is Phase.COMPLETE else row.id
+        own = [it for it in changes if it.session_id == id]
+        names, events = [it.name for it in own], [it.event for it in own if it.event]
+        require(events == list(history.read(id).events), "the feed has every event once", names)
+        starts = [it for it in names if it in ("start", "enqueue_ingress")]
+        require(starts == names[:1] != [], "the feed starts a session once", names)
+        ends = names[-1:] if row.phase is Phase.COMPLETE else []
+        require(ends == [it for it in names if it == "complete"], "and ends it once", names)
+        if row.phase is not Phase.COMPLETE or history.read(id).state:
+            queued = names.count("enqueue_command"), names.count("request_stop")
+            counts = len(history.commands(id)), len(history.stops(id))
+            require(queued == counts, "the feed has every command and stop once", names)
+
+
+def numbered(disk):
+    """The changes that have their positions."""
+    with connect(disk, read_only=True) as history:
+        return [(it.position, it.session_id, it.name) for it in history.changes()]
+
+
 def image(disk):
     """What tells two disks apart, but for locks, temporary files and random names."""
     return frozenset(
@@ -230,10 +254,13 @@ class Proof:
         return self._observed[key]
 
     def _recover(self, disk):
+        positions = [numbered(disk)] if self.workflow.reads_feed else []
         with connect(disk, process=9) as history:
             if self.workflow.polled:
                 history.claimable_commands()
             state = observe(history, self.workflow.outcome)
+            check_feed(history)
+            history.changes()  # It clears the marks of the sessions that it finds numbered.
             done = [receipt.session_id for receipt in history.receipts()]
         left = [
             path
@@ -245,4 +272,4 @@ class Proof:
         report = verify(FileStore.open(ROOT, read_only=True, disk=disk))
         damage = [it for it in report.problems if it.kind is not FindingKind.ORPHAN]
         require(not damage, "verify finds no damage", *damage)
-        return state
+        return state + positions

@@ -19,6 +19,9 @@ pytestmark = pytest.mark.usefixtures("quiet")
 SYNCS = {
     "file_archive: put > publish > sync_directory": ("finish", Proof.power_cuts),
     "file_archive: put > sync": ("finish", Proof.power_cuts),
+    "file_feed: _locked > sync": ("reading_the_feed", Proof.kills),
+    "file_feed: append > sync": ("reading_the_feed", Proof.power_cuts),
+    "file_feed: append > sync_directory": ("reading_the_feed", Proof.power_cuts),
     "file_journals: insert_events > append > sync": ("commands", Proof.power_cuts),
     "file_journals: _write_anew > write_whole > publish > sync_directory": (
         "start",

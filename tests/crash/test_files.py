@@ -167,7 +167,7 @@ def test_an_append_is_one_write_and_one_sync_and_reads_nothing():
     session.allocate_pending_node()
     with disk.watching(calls.append):
         session.allocate_pending_node()
-    expected = ["open", "lock", "size", "status", "write", "sync", "unlock", "close"]
+    expected = ["open", "lock", "size", "status", "exists", "write", "sync", "unlock", "close"]
     assert [it.name for it in calls] == expected
 
 

@@ -62,6 +62,9 @@ class Workflow:
     outcome: Callable | None = None
     """What to compare of a session's state, where a restart reaches it through other events."""
 
+    reads_feed: bool = False
+    """Whether the positions that the feed has given are a part of the state."""
+
     @cache  # noqa: B019
     def _prepared(self):
         disk = SimulatedDisk()
@@ -81,9 +84,9 @@ class Workflow:
 WORKFLOWS = {}
 
 
-def workflow(given, atomic=True, torn_tails=(), polled=False, outcome=None):
+def workflow(given, atomic=True, torn_tails=(), **options):
     def register(run):
-        WORKFLOWS[run.__name__] = Workflow(run, given, atomic, dict(torn_tails), polled, outcome)
+        WORKFLOWS[run.__name__] = Workflow(run, given, atomic, dict(torn_tails), **options)
 
     return register
 
@@ -318,6 +321,17 @@ def snapshot(history):
         if session.state.next_id == 6:
             session.add_messages([said("Because.")], format=ANTHROPIC)
         assert session.state.messages(ANTHROPIC) == session.state.stored_messages()
+    yield
+
+
+@workflow(given=a_session, reads_feed=True)
+def reading_the_feed(history):
+    history.changes(limit=2)
+    yield
+    with history.open_session(SESSION) as session:
+        session.update_box(1, "Be brief.")
+    yield
+    history.changes()
     yield
 
 

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from tests.kit.support import run
 from tests.test_docs import ROOT, code_of
 
 PAGE = ROOT / "docs" / "testing.md"
@@ -32,16 +31,12 @@ def test_the_property_holds(page):
     page["test_a_session_can_be_read_in_any_phase"]()
 
 
-def test_the_machine_finds_the_planted_bug(page):
-    with pytest.raises(AssertionError, match="a command waits"):
-        run(page["ServedMachine"], 300)
+def test_the_machine_finds_the_planted_bug_and_passes_once_it_is_fixed(page):
+    with pytest.raises(AssertionError, match="a transcript is lost") as failure:
+        page["TestMailService"]().runTest()
+    assert "in send_transcript" in failure.value.__notes__[0]
 
-
-def test_the_story_fails_until_the_bug_is_fixed(page):
-    story = "\n".join(re.findall(r"^state.*", block("text", "state.serve()"), re.M))
-    with pytest.raises(AssertionError, match="a command waits"):
-        exec(story, page)
-    page["state"].teardown()
-    exec(block("python notest", "waiting_commands"), page)
-    exec(story, page)
-    run(page["ServedMachine"], 10)
+    sending, marking = "mailbox.add(job.record.id)", 'job.checkpoint({"sent": True})'
+    both = f"{marking}\n        {sending}"
+    exec(block("python", both).replace(both, f"{sending}\n        {marking}"), page)
+    page["TestMailService"]().runTest()

@@ -1,3 +1,5 @@
+from uuid import UUID, uuid4
+
 import pytest
 
 from kcode_session_history import (
@@ -12,10 +14,11 @@ from kcode_session_history.chatend import (
     BoxOwner,
     BoxRetired,
     CanonicalUpdated,
+    CustomEvent,
     Event,
     Note,
 )
-from kcode_session_history.testing import Step, given_control, given_events
+from kcode_session_history.testing import ANY, Like, Step, given_control, given_events
 
 PAGE = BoxCreated(name="Page", owner=BoxOwner.SYSTEM, content="old")
 CLAIMED = ("start", "request_ingress", "start_ingress")
@@ -90,8 +93,40 @@ def test_messages_need_no_store():
     "call", [lambda it: it.seal(), lambda it: it.stage_object(b"", media_type="a/b")]
 )
 def test_a_call_that_needs_a_store_says_so(call):
-    with pytest.raises(AttributeError, match="needs a store"):
-        given_events().when(call)
+    with pytest.raises(AssertionError, match="needs a store"):
+        given_events().when(call).then()
+
+
+def test_an_exception_of_the_users_own_is_an_outcome():
+    given_events().when(lambda _: {}["stars"]).then_raises(KeyError, "stars")
+
+
+class Drawn(CustomEvent, label="drawn"):
+    ticket: UUID
+    prize: int
+
+
+def test_a_wildcard_matches_what_is_made_up_and_nothing_more():
+    def draw(session):
+        session.create_box("Ticket", BoxOwner.USER, str(uuid4()))
+        session.record(Drawn(ticket=uuid4(), prize=3))
+
+    ticket, outcome = (
+        BoxCreated(name="Ticket", owner=BoxOwner.USER, content=ANY),
+        given_events().when(draw),
+    )
+    outcome.then(ticket, Like(Drawn, prize=3))
+    outcome.then(Like(BoxCreated), Like(Drawn, ticket=ANY))
+    given_control("start").when("enqueue_command").then(Step("enqueue_command", id=ANY, sequence=1))
+    for wrong in (
+        [ticket],
+        [ticket, Like(Drawn, prize=4)],
+        [Like(Drawn), Like(Drawn)],
+        [ticket, Like(Drawn), Like(Drawn)],
+        [BoxCreated(name="Other", owner=BoxOwner.USER, content=ANY), Like(Drawn)],
+    ):
+        with pytest.raises(AssertionError, match="the new events"):
+            outcome.then(*wrong)
 
 
 def test_a_past_that_could_not_have_happened_is_no_outcome():

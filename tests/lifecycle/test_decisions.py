@@ -24,8 +24,8 @@ from kcode_session_history.domain.control.decision import Decision
 from kcode_session_history.domain.control.policy import Rules
 from kcode_session_history.domain.control.records import source_idempotency_id
 from kcode_session_history.domain.control.state import (
-    Change,
     Control,
+    ControlChange,
     ControlEvent,
     ForeignRecord,
     Key,
@@ -60,7 +60,9 @@ def changes(before, later):
 
 def control_of(*subjects, control=None):
     control = control or Control("s")
-    changes = (it if isinstance(it, Change) else Change("test", it) for it in subjects)
+    changes = (
+        it if isinstance(it, ControlChange) else ControlChange("test", it) for it in subjects
+    )
     numbered = enumerate(changes, control.version + 1)
     return control.evolve([ControlEvent("s", n, name, AT, it) for n, (name, it) in numbered])
 

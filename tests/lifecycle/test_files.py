@@ -209,7 +209,7 @@ def test_the_feed_stays_small_and_hides_no_write(on_files, data, monkeypatch, wr
     with SessionHistory.open(data, read_only=True) as poller:
         for count in range(1, 23):
             command(on_files, active(on_files))
-            assert os.path.getsize(on_files._backend.store.layout.feed) < 300
+            assert os.path.getsize(on_files._backend.store.layout.announcements) < 300
             if count % writes_between_polls == 0:
                 assert len(poller.command_heads()) == count
 

@@ -7,6 +7,7 @@ from kcode_session_history import SessionHistory
 from kcode_session_history.infrastructure.postgres.location import Location
 from tests.conftest import needing_postgres
 from tests.postgres.cluster import Cluster, with_parameters
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -35,12 +36,15 @@ def disconnect(sql):
     """Has the server end every connection of one history."""
 
     def disconnect(name):
-        ended = sql(
-            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
-            " WHERE application_name = current_schema() || '-' || %s",
-            [name],
-        ).fetchall()
-        assert ended
+        def end_all():
+            return sql(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+                " WHERE application_name = current_schema() || '-' || %s",
+                [name],
+            ).fetchall()
+
+        assert end_all()
+        eventually(lambda: not end_all())
 
     return disconnect
 

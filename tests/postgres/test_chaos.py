@@ -15,7 +15,7 @@ def test_each_session_completes_exactly_once(own_cluster, tmp_path):
     # Forked from a process that has the imports done, a new worker is at work at once.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["__main__", chaos_worker.__name__])
-    acknowledged = tmp_path / "acknowledged"
+    acknowledged, seen = tmp_path / "acknowledged", []
 
     def start_worker():
         worker = processes.Process(target=chaos_worker.run, args=(own_cluster.url, acknowledged))
@@ -31,6 +31,7 @@ def test_each_session_completes_exactly_once(own_cluster, tmp_path):
         deadline = time.monotonic() + 60
         while len(history.receipts()) < count:
             assert time.monotonic() < deadline, "the workers are stuck"
+            seen.extend(history.changes(len(seen)))
             time.sleep(0.2)
 
     with SessionHistory.open(own_cluster.url) as history:
@@ -65,3 +66,11 @@ def test_each_session_completes_exactly_once(own_cluster, tmp_path):
         assert len(written) >= 2 * SESSIONS
         for id, text in written:
             assert text.encode() in history.read_archive(archive_ids[id])
+
+        changes = history.changes(limit=10**6)
+        assert changes[: len(seen)] == seen != []
+        for id in ids:
+            own = [it for it in changes if it.session_id == id]
+            assert [it.event for it in own if it.event] == list(history.read(id).events)
+            once = ["start", "enqueue_command", "complete"]
+            assert [it.name for it in own if it.name in once] == once

@@ -82,7 +82,8 @@ def test_a_store_from_rust_comes_back_the_same(postgres_url, tmp_path):
     assert copy_store(original, postgres_url) == copy_store(postgres_url, back)
     assert seen_in(original) == seen_in(postgres_url) == seen_in(back)
     assert len(seen_in(back)[0]) == 15
-    shutil.rmtree(back / "sessions/cache")
+    for derived in ("cache", "run"):
+        shutil.rmtree(back / "sessions" / derived)
     assert files_of(back, "sessions/**/*") == files_of(MIXED, "sessions/**/*")
     assert files_of(original) == files_of(MIXED)
 

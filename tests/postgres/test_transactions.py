@@ -149,6 +149,7 @@ def test_completion_leaves_only_the_archive_and_the_receipt(history, session, co
         "session_history_format": 1,
         "archive": 3,
         "chunks": 3,
+        "feed": 3,
         "receipts": 1,
         "receipt_keys": 2,
     }

@@ -28,7 +28,7 @@ def known():
 
 
 def test_the_document_has_every_route():
-    assert sum(map(len, SCHEMA.raw_schema["paths"].values())) == 11
+    assert sum(map(len, SCHEMA.raw_schema["paths"].values())) == 12
 
 
 def test_the_document_names_the_mount_that_it_was_asked_under():
@@ -45,6 +45,8 @@ def test_the_document_names_the_mount_that_it_was_asked_under():
 @SCHEMA.given(data=st.data())
 @settings(max_examples=settings().max_examples // 2)
 def test_no_request_gets_a_server_error(data, case, known):
+    if case.path.endswith("/events"):  # A live session's stream has no end.
+        known = {"id": known["id"][-1:]}
     for name, made_up in (case.path_parameters or {}).items():
         case.path_parameters[name] = data.draw(st.sampled_from([*known[name], made_up]))
     response = case.call_and_validate(checks=[not_a_server_error])

@@ -13,6 +13,7 @@ from kcode_session_history.aio._async_session import (
     AsyncStreamingReply,
     AsyncSummarizer,
 )
+from kcode_session_history.aio._async_subscription import AsyncSubscription
 from kcode_session_history.aio._bridge import Opening
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "AsyncSession",
     "AsyncSessionHistory",
     "AsyncStreamingReply",
+    "AsyncSubscription",
     "AsyncSummarizer",
     "Opening",
 ]

@@ -7,13 +7,18 @@ import time
 from contextlib import AbstractAsyncContextManager
 from typing import Self, Unpack
 
+from eventsourcing.application import LocalNotificationLog
+
 from kcode_session_history.aio._async_session import AsyncObjectStream, AsyncSession
+from kcode_session_history.aio._async_subscription import AsyncSubscription
 from kcode_session_history.aio._bridge import Opening, Wrapper, opening_twin, twin
 from kcode_session_history.aio._threads import entered, in_waiting_thread
 from kcode_session_history.application.own_claims import CommandClaim
 from kcode_session_history.application.services.stop_requests import STOP_POLL_SECONDS
+from kcode_session_history.domain.chatend.events import Event
 from kcode_session_history.domain.checks import require_seconds
 from kcode_session_history.domain.control.records import SessionRecord, StopRequest
+from kcode_session_history.domain.feed_entries import Change
 from kcode_session_history.wiring import SessionHistory, Settings
 
 
@@ -91,6 +96,16 @@ class AsyncSessionHistory(Wrapper[SessionHistory]):
     open_object = opening_twin(SessionHistory.open_object, AsyncObjectStream)
     read_archive = twin(SessionHistory.read_archive)
     open_archive = opening_twin(SessionHistory.open_archive, AsyncObjectStream)
+
+    changes = twin(SessionHistory.changes)
+    last_position = twin(SessionHistory.last_position)
+    subscribe = opening_twin(SessionHistory.subscribe, AsyncSubscription[Change])
+    follow = opening_twin(SessionHistory.follow, AsyncSubscription[Event])
+
+    @property
+    def notification_log(self) -> LocalNotificationLog:
+        """The feed as `eventsourcing`'s own notification log, whose calls block."""
+        return self.sync.notification_log
 
     def processing(self, command_id: str) -> AbstractAsyncContextManager[CommandClaim]:
         """Claim a command for a block: complete it at the end, or fail it on an exception."""

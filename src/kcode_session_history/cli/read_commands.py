@@ -1,5 +1,6 @@
 """`list`, `show` and `events`."""
 
+import json
 import shutil
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from kcode_session_history.cli._options import (
     json_option,
     open_history,
     optional_data_option,
+    resolve_id,
 )
 from kcode_session_history.cli._output import echo_json, one_line, printable, working
 
@@ -99,9 +101,13 @@ def show(
 @main.command()
 @_target
 @optional_data_option
+@click.option("--follow", "-f", is_flag=True, help="Wait for new events, until it completes.")
 @json_option
-def events(target: str, data: str | None, as_json: bool) -> None:
+def events(target: str, data: str | None, follow: bool, as_json: bool) -> None:
     """List the events of a session, or of a .session-log file."""
+    if follow:
+        _follow(target, data, as_json)
+        return
     with working("Reading the log"):
         from kcode_session_history._reports import gist
         from kcode_session_history.chatend import Event
@@ -114,6 +120,20 @@ def events(target: str, data: str | None, as_json: bool) -> None:
     else:
         rows = [(str(it.id), it.recorded_at[:40], it.kind.type, gist(it.kind)) for it in found]
         _echo_table(("EVENT", "RECORDED", "TYPE", "ABOUT"), rows)
+
+
+def _follow(target: str, data: str | None, as_json: bool) -> None:
+    from kcode_session_history._reports import gist
+    from kcode_session_history.chatend import Event
+    from kcode_session_history.domain.checks import adapter
+
+    with open_history(data) as history, history.follow(resolve_id(history, target)) as events:
+        for it in events:
+            if as_json:  # ASCII alone, so that stored text cannot steer a terminal.
+                click.echo(json.dumps(adapter(Event).dump_python(it, mode="json")))
+            else:
+                cells = f"{it.id:<5}", it.recorded_at[:40] or "-", it.kind.type, gist(it.kind)
+                click.echo("  ".join(map(one_line, cells)))
 
 
 def _cells(row: "SessionSummary") -> tuple[str, ...]:

@@ -3,14 +3,15 @@
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from anyio import CapacityLimiter
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 
 from kcode_session_history.domain.chatend.objects import MAX_OBJECT_BYTES
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control.records import CommandStatus, Created, Phase, StopStatus
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
-from kcode_session_history.http._answers import answer, new_router
+from kcode_session_history.http._answers import HEADERS, answer, new_router
 from kcode_session_history.http._bodies import (
     DEFAULT_IDLE_SECONDS,
     Command,
@@ -22,6 +23,7 @@ from kcode_session_history.http._bodies import (
 )
 from kcode_session_history.http._downloads import download
 from kcode_session_history.http._presentation import RecordWriter, SummaryWriter, checkpoint_in
+from kcode_session_history.http._server_sent_events import EventsAnswer, next_events
 from kcode_session_history.http._throttle import Throttle
 from kcode_session_history.http._uploads import UPLOAD_BODY, Upload, UploadThreads
 from kcode_session_history.wiring import SessionHistory
@@ -31,6 +33,11 @@ PREFIX = "/api/v1/conversations"
 _MIB = 1024 * 1024
 _READS_AT_ONCE = 3
 _VERIFICATIONS_AT_ONCE = 8
+_POLLS_AT_ONCE = 4
+_EVENTS: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/event-stream": {}}},
+    204: {"description": "The session is complete, and has no further event"},
+}
 _REPLAYED: dict[int | str, dict[str, Any]] = {200: {"description": "A replay: the first answer"}}
 _BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"*/*": {}}}}
 
@@ -67,6 +74,7 @@ def create_router(
 
 def _add_reads(router: APIRouter, history: SessionHistory) -> None:
     listings, records, throttle = SummaryWriter(), RecordWriter(history), Throttle(_READS_AT_ONCE)
+    followers = CapacityLimiter(_POLLS_AT_ONCE)
 
     @router.get(f"{PREFIX}/health")
     def health() -> Response:
@@ -93,6 +101,19 @@ def _add_reads(router: APIRouter, history: SessionHistory) -> None:
     async def read_session(id: str, request: Request) -> Response:
         """Return a session's record, with its events and the exact model input."""
         return await throttle.run(request, id, lambda: answer(records.write(id)))
+
+    @router.get(f"{PREFIX}/{{id}}/events", response_class=Response, responses=_EVENTS)
+    def follow_session(
+        id: str,
+        after: Annotated[int, Query(ge=0)] = 0,
+        last_event_id: Annotated[int | None, Header(ge=0)] = None,
+    ) -> Response:
+        """Stream a session's events as they come, until it completes."""
+        events = history.follow(id, after if last_event_id is None else last_event_id)
+        first = next_events(events)
+        if events.is_stopped:  # This tells a browser not to connect again.
+            return Response(None, 204, HEADERS)
+        return EventsAnswer(events, first, followers)
 
     @router.get("/api/v1/conversation-commands")
     async def list_command_heads(request: Request) -> Response:

@@ -141,7 +141,8 @@ class _Salvage:
         bad_objects = [layout.object(self._id, event_id) for event_id in found.bad_objects]
         self._keep([*damaged, *bad_objects, *cut_off])
 
-        self._store.feed.announce(self._id)
+        self._store.announce(self._id)
+        self._cut_feed()
         record = found.control.record if found.control.exists else self._later_record()
         header = found.log.header or self._new_header(record)
         for event_id in found.bad_objects:
@@ -156,6 +157,14 @@ class _Salvage:
         elif found.journal.error:
             self._cut_journal()
         return self._result
+
+    def _cut_feed(self) -> None:
+        """Say first what is about to go, or its positions could come to show later events."""
+        found, feed = self._found, self._store.feed
+        version = found.control.version if found.control.exists else 1
+        while newest := feed.newest(self._id):
+            if not feed.append([newest.cut_back(len(found.log.payloads), version)]):
+                return
 
     def _cut_off_objects(self) -> list[str]:
         if not self._found.log.error:

@@ -69,6 +69,8 @@ def verify(
         for session_id in progress([it for it in live if it not in completed], "Sessions"):
             _check_session(store, session_id, report)
 
+        if id is None:
+            _check_feed(store, report)
         report.receipts = len(receipts)
         owners = dict(_archived(receipts, any_id=archive is not None))
         if isinstance(store, FileStore) and archive is None and id is None:
@@ -77,6 +79,16 @@ def verify(
         for archive_id in progress(list(owners), "Archive"):
             _check_archived(store, archive, archive_id, owners[archive_id], report)
     return report
+
+
+def _check_feed(store: Store, report: Report) -> None:
+    head, path = 0, store.layout.feed if isinstance(store, FileStore) else None
+    try:
+        for entry in store.feed.entries() if store.feed else ():
+            if entry.end not in (0, head := head + len(entry.names)):
+                raise CorruptionError(f"the feed has lost an entry before position {entry.end}")
+    except StorageError as error:
+        report.findings.append(Finding.of(error, path=path))
 
 
 def _read_receipts(store: Store, report: Report) -> list[CompletionReceipt]:

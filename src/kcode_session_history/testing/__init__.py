@@ -1,6 +1,6 @@
 """Tools for testing code that uses this library.
 
-`strategies` and `SessionHistoryMachine` need hypothesis, and `StoreContract` needs pytest: the
+`strategies` and the two machines need hypothesis, and `StoreContract` needs pytest: the
 `testing` extra brings both. The rest needs neither.
 """
 
@@ -24,19 +24,25 @@ if TYPE_CHECKING:
     from kcode_session_history.testing.plans import SessionPlan as SessionPlan
     from kcode_session_history.testing.request_rules import check_request as check_request
     from kcode_session_history.testing.scenarios import given_events as given_events
+    from kcode_session_history.testing.service_machine import ServiceMachine as ServiceMachine
     from kcode_session_history.testing.simulated_disk import CrashPoint as CrashPoint
     from kcode_session_history.testing.simulated_disk import SimulatedDisk as SimulatedDisk
     from kcode_session_history.testing.stateful import (
         SessionHistoryMachine as SessionHistoryMachine,
     )
+    from kcode_session_history.testing.wildcards import ANY as ANY
+    from kcode_session_history.testing.wildcards import Like as Like
 else:
     # Loaded on first use: pytest imports this package for its plugin in every run.
     _MODULES = {
+        "ANY": "wildcards",
         "Connect": "connections",
         "CrashPoint": "simulated_disk",
         "FakeClock": "clock",
+        "Like": "wildcards",
         "Operation": "simulated_disk",
         "RepeatableIds": "clock",
+        "ServiceMachine": "service_machine",
         "SessionHistoryMachine": "stateful",
         "SessionPlan": "plans",
         "SimulatedDisk": "simulated_disk",

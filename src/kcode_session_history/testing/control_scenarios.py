@@ -8,7 +8,7 @@ from kcode_session_history.domain.control import commands, lifecycle, stops
 from kcode_session_history.domain.control.decision import Decision, refusal
 from kcode_session_history.domain.control.policy import RetryPolicy, Rules
 from kcode_session_history.domain.control.records import IngressFailure
-from kcode_session_history.domain.control.state import Change, Control
+from kcode_session_history.domain.control.state import Control, ControlChange
 from kcode_session_history.domain.errors import NotFoundError, SessionHistoryError
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
 from kcode_session_history.testing.differences import require_error, require_same
@@ -41,9 +41,9 @@ class ControlPlayer:
     def __init__(self, policy: RetryPolicy) -> None:
         self._clock, self._ids, self._rules = FakeClock(), RepeatableIds(), Rules(policy)
         self._control = Control(str(self._ids()))
-        self._changes: list[Change] = []
+        self._changes: list[ControlChange] = []
 
-    def take(self, step: Step) -> list[Change]:
+    def take(self, step: Step) -> list[ControlChange]:
         """Run a step, apply its changes, and return them."""
         if step.name.startswith("_") or step.name == "take" or step.name not in vars(ControlPlayer):
             raise ValueError(f"there is no step named {step.name!r}")
@@ -132,7 +132,7 @@ class ControlPlayer:
         if control.exists:
             raise refusal(control.session_id, control.record.phase, trigger)
         record = first_record(trigger, control.session_id, session_type, self._clock())
-        self._changes = [Change(trigger, record)]
+        self._changes = [ControlChange(trigger, record)]
 
     def _decision(
         self, ours: bool = True, abandoned: bool = False, sealed: bool = False
@@ -157,8 +157,8 @@ def _numbered(items: Collection[str], number: int) -> str:
 class ControlOutcome:
     """What a call did: its events, each with a `name` and a `subject`, or its error."""
 
-    events: Sequence[Change]
-    error: SessionHistoryError | None = None
+    events: Sequence[ControlChange]
+    error: Exception | None = None
 
     def then(self, *expected: Step | str) -> "ControlOutcome":
         """Require these events, comparing only the record fields that each step names."""
@@ -174,7 +174,7 @@ class ControlOutcome:
         require_same("the new events", actual, [{step.name: step.keywords} for step in steps])
         return self
 
-    def then_raises(self, error: type[SessionHistoryError], match: str = "") -> "ControlOutcome":
+    def then_raises(self, error: type[Exception], match: str = "") -> "ControlOutcome":
         """Require an error whose message has `match` in it."""
         __tracebackhide__ = True
         require_error(self.error, error, match, [event.name for event in self.events])

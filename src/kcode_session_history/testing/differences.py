@@ -5,11 +5,14 @@ from difflib import ndiff
 
 from pydantic_core import to_jsonable_python
 
+from kcode_session_history.testing.wildcards import filled_in
+
 
 def require_same(subject: str, actual: object, expected: object) -> None:
     """Fail with a diff unless two values have the same JSON. `1`, `1.0` and `True` differ."""
     __tracebackhide__ = True
-    got, wanted = to_jsonable_python(actual), to_jsonable_python(expected)
+    got = to_jsonable_python(actual)
+    wanted = filled_in(to_jsonable_python(expected), got)
     if json.dumps(got) != json.dumps(wanted):
         lines = (line for line in ndiff(_lines(wanted), _lines(got)) if not line.startswith("?"))
         raise AssertionError("\n".join([f"{subject} (- expected, + actual):", *lines]))

@@ -9,7 +9,7 @@ from kcode_session_history.domain.control import checkpoints, lifecycle
 from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.policy import Rules
 from kcode_session_history.domain.control.records import SessionRecord
-from kcode_session_history.domain.control.state import Change, Control, ControlEvent
+from kcode_session_history.domain.control.state import Control, ControlChange, ControlEvent
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.times import format_time
 
@@ -54,7 +54,7 @@ def first_record(trigger: str, session_id: str, session_type: str, now: datetime
     )
 
 
-def evolved(control: Control, changes: Iterable[Change]) -> Control:
+def evolved(control: Control, changes: Iterable[ControlChange]) -> Control:
     """Apply changes as if they had been stored."""
     numbered = enumerate(changes, control.version + 1)
     return control.evolve(

@@ -24,6 +24,7 @@ from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import SessionHistoryError
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
 from kcode_session_history.testing.differences import require_error, require_same
+from kcode_session_history.testing.wildcards import Like
 
 T = TypeVar("T")
 
@@ -80,11 +81,11 @@ class Outcome:
 
     events: Sequence[Event]
     result: object
-    error: SessionHistoryError | None
+    error: Exception | None
     state: Chatend
     _replay: Callable[[Sequence[EventKind | CustomEvent]], Sequence[Event]]
 
-    def then(self, *expected: EventKind | CustomEvent) -> "Outcome":
+    def then(self, *expected: EventKind | CustomEvent | Like) -> "Outcome":
         """Require exactly these new events, or with no arguments none."""
         __tracebackhide__ = True
         if self.error:
@@ -93,19 +94,21 @@ class Outcome:
 
     def then_raises(
         self,
-        error: type[SessionHistoryError],
+        error: type[Exception],
         match: str = "",
         *,
-        events: Sequence[EventKind | CustomEvent] = (),
+        events: Sequence[EventKind | CustomEvent | Like] = (),
     ) -> "Outcome":
         """Require an error whose message has `match` in it, and no new events but `events`."""
         __tracebackhide__ = True
         require_error(self.error, error, match, [event.kind for event in self.events])
         return self._require(events)
 
-    def _require(self, expected: Sequence[EventKind | CustomEvent]) -> "Outcome":
+    def _require(self, given: Sequence[EventKind | CustomEvent | Like]) -> "Outcome":
         __tracebackhide__ = True
         actual = [event.kind for event in self.events]
+        pairs = zip(given, [*actual, *[None] * len(given)], strict=False)
+        expected = [it.resolved(event) if isinstance(it, Like) else it for it, event in pairs]
         # The IDs that follow from an event's position may be left out, as they may in `record`.
         with suppress(SessionHistoryError):
             expected = [event.kind for event in self._replay(expected)]
@@ -125,7 +128,7 @@ class Given:
         session, result, error = self._session(self.past), None, None
         try:
             result = call(session)
-        except SessionHistoryError as raised:
+        except Exception as raised:
             error = raised
         known = len(self.past)
         return Outcome(

@@ -3,10 +3,11 @@
 import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
 from random import Random
-from typing import Unpack
+from typing import Any, Unpack
 
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.infrastructure.files.file_store import FileStore
@@ -29,6 +30,8 @@ class CrashPoint:
     """The call that the process was about to make, or `None` at the very end."""
     disk: "SimulatedDisk"
     """The disk after the process dies. To add a power cut, call its `after_power_cuts()`."""
+    world: Any = None
+    """A deep copy of the state outside the store, as it was at that moment."""
 
 
 class SimulatedDisk(MemoryDisk):
@@ -85,17 +88,20 @@ class SimulatedDisk(MemoryDisk):
             self._watchers.remove(watcher)
 
     @contextmanager
-    def crash_points(self) -> Iterator[list[CrashPoint]]:
-        """Collect a block's crash points: before each call that changes the disk, and its end."""
+    def crash_points(self, world: object = None) -> Iterator[list[CrashPoint]]:
+        """Collect a block's crash points: before each call that changes the disk, and its end.
+
+        `world` is state outside the store, of which each point gets a deep copy.
+        """
         points: list[CrashPoint] = []
 
         def collect(operation: Operation) -> None:
             if operation.changes_disk:
-                points.append(CrashPoint(operation, self.after_kill()))
+                points.append(CrashPoint(operation, self.after_kill(), deepcopy(world)))
 
         with self.watching(collect):
             yield points
-        points.append(CrashPoint(None, self.after_kill()))
+        points.append(CrashPoint(None, self.after_kill(), deepcopy(world)))
 
     @contextmanager
     def failing(

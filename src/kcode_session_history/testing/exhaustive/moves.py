@@ -12,7 +12,7 @@ from kcode_session_history.domain.control.records import (
     Phase,
     SessionCommand,
 )
-from kcode_session_history.domain.control.state import Change, Control, Subject
+from kcode_session_history.domain.control.state import Control, ControlChange, Subject
 from kcode_session_history.domain.errors import ConflictError
 from kcode_session_history.domain.machines import LogMachine, advance
 from kcode_session_history.testing.exhaustive.situations import Actor, Situation
@@ -108,7 +108,7 @@ def moves_from(situation: Situation, left_out: Collection[str] = ()) -> Iterator
     if situation.phase is Phase.COMPLETE:
         return
     subjects: list[Subject] = [situation.record, *situation.commands, *situation.stops]
-    control = evolved(Control(situation.record.id), (Change("", it) for it in subjects))
+    control = evolved(Control(situation.record.id), (ControlChange("", it) for it in subjects))
     left_out = {
         *left_out,
         *["enqueue_command"] * (len(situation.commands) >= MAX_COMMANDS),

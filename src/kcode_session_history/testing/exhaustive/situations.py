@@ -14,7 +14,7 @@ from kcode_session_history.domain.control.records import (
     StopRequest,
     StopStatus,
 )
-from kcode_session_history.domain.control.state import Change
+from kcode_session_history.domain.control.state import ControlChange
 
 
 class Actor(NamedTuple):
@@ -113,7 +113,7 @@ class Situation(NamedTuple):
             tuple(sorted(map(str, map(self.role_of, self.workers)))),
         )
 
-    def changed_by(self, changes: Iterable[Change]) -> "Situation":
+    def changed_by(self, changes: Iterable[ControlChange]) -> "Situation":
         """Return the situation after a decision's changes."""
         record, commands = self.record, {it.id: it for it in self.commands}
         stops = {it.id: it for it in self.stops}
