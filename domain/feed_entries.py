@@ -6,6 +6,7 @@ it takes to go on.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from kcode_session_history.domain.chatend.events import Event
 from kcode_session_history.domain.chatend.identifiers import EventId
@@ -16,8 +17,7 @@ MOST_CHANGES = 1000
 _CALL = "/"
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(NamedTuple):
     """One event of a log, or one control call, at its position in the store's feed."""
 
     position: int
@@ -87,9 +87,7 @@ class FeedEntry:
         """Return the entries for a session's newer events and control records, in their order."""
         steps = list(self._merged(event_types, records))
         entries = [
-            replace(self, closing=())
-            if self.cuts
-            else replace(self, closing=(), inherited=inherited)
+            replace(self, closing=(), inherited=self.inherited if self.serial else inherited)
         ]
         for start in range(0, len(steps), MOST_CHANGES):
             run, last = steps[start : start + MOST_CHANGES], entries[-1]

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from eventsourcing.persistence import AggregateRecorder, StoredEvent
 
-from kcode_session_history.domain.errors import ConflictError, CorruptionError
+from kcode_session_history.domain.errors import ConflictError, CorruptionError, NotFoundError
 
 LOG_FORMAT_VERSION = "0.2.1"
 
@@ -116,6 +116,14 @@ class Logs(AggregateRecorder):
     def length(self, session_id: str) -> int:
         """Count a locked log's events, or raise `NotFoundError`. It need not check them."""
         return self.info(session_id).length
+
+    def between(self, session_id: str, after: int, last: int) -> Sequence[StoredEvent]:
+        """Return the events after one and up to another that a log has. Raise if it is gone."""
+        last = min(last, self.length(session_id))
+        events = self.reader(session_id)(after, last) if last > after else []
+        if len(events) < last - after:
+            raise NotFoundError(f"session {session_id} has no log")
+        return events
 
     def require_durable(self, session_id: str) -> None:
         """From now on, report only what is durable of a log, even if its writer was killed."""

@@ -54,13 +54,7 @@ class LiveSession:
 
     def events_between(self, after: EventId, last: EventId) -> Sequence[StoredEvent]:
         """Return the stored events after one and up to another, as far as there are any."""
-        session_id, logs = self.record.id, self._store.logs
-        with self._store.lock(session_id):
-            last = min(last, logs.length(session_id))
-            events = logs.reader(session_id)(after, last) if last > after else []
-        if len(events) < last - after:  # It was completed while we waited for its lock.
-            raise NotFoundError(f"session {session_id} has no log")
-        return events
+        return self._store.logs.between(self.record.id, after, last)
 
     def object(self, pending_id: PendingId) -> ObjectSource:
         """Find an object that the log is known to have."""

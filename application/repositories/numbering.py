@@ -59,13 +59,9 @@ class Numbering:
         if length < newest.length or control.version < newest.journal_version:
             entries.append(newest := newest.cut_back(length, control.version))
         types: list[str] = []
-        if length > newest.length:
-            read = logs.reader(session_id)
-            for start in range(newest.length, length, MOST_CHANGES):
-                stored = read(start, min(start + MOST_CHANGES, length))
-                types += map(backend.codecs.log.type_of, stored)
-            if len(types) != length - newest.length:
-                raise CorruptionError(f"the log of session {session_id} has lost events")
+        for start in range(newest.length, length, MOST_CHANGES):
+            stored = logs.between(session_id, start, min(start + MOST_CHANGES, length))
+            types += map(backend.codecs.log.type_of, stored)
         is_behind = control.version > newest.journal_version
         records = [*backend.journal.after(session_id, newest.journal_version)] if is_behind else []
         return entries + newest.followed_by(types, records, control.record.inherited_events)

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
-from typing import NamedTuple
+from functools import partial
+from itertools import chain, groupby
+from typing import TypeAlias
 
 from eventsourcing.persistence import StoredEvent
 
@@ -29,18 +30,11 @@ from kcode_session_history.domain.values import MAX_COUNT
 
 _ENTRIES_PER_WRITE = 256
 _RETRY_DAMAGED_SECONDS = 5
+_new_change = partial(tuple.__new__, Change)  # It runs no Python code, as `Change(...)` does.
 
 
-class StoredChange(NamedTuple):
-    """A change whose event is not decoded yet."""
-
-    position: int
-    session_id: str
-    name: str
-    event_id: EventId
-    """Its event's ID or, for a call, that of the event before it."""
-    stored: StoredEvent | None
-    inherited: bool
+StoredChange: TypeAlias = tuple[int, str, str, EventId, StoredEvent | None, bool]
+"""A `Change` whose event is still encoded, and follows its ID. A call has the previous event's."""
 
 
 class FeedService:
@@ -56,10 +50,17 @@ class FeedService:
 
         A position past the end, as after a restore, is a `NotFoundError`.
         """
-        return [
-            Change(position, id, name, self._decoded(id, stored) if stored else None, inherited)
-            for position, id, name, _, stored, inherited in self.stored_changes(after, limit)
-        ]
+        decode = self._backend.codecs.log.to_domain_event
+        rows = self.stored_changes(after, limit)
+        try:
+            return [
+                _new_change(
+                    (position, id, name, None if stored is None else decode(stored), inherited)
+                )
+                for position, id, name, _, stored, inherited in rows
+            ]
+        except DAMAGE:
+            return [*map(self._decoded_if_sound, rows)]
 
     def subscribe(self, after: int = 0) -> Subscription[Change]:
         """Go through the changes after a position, and wait for each new one until `stop()`."""
@@ -168,38 +169,37 @@ class FeedService:
     ) -> Iterator[StoredChange]:
         """Yield one session's changes between two positions, each with its event if it has one."""
         session_id = entries[0].session_id
-        newest, rows = feed.newest(session_id) or entries[-1], []
-        for entry in entries:
-            surviving = entry.surviving(newest)
-            rows += [
-                (
-                    position,
-                    name,
-                    id,
-                    is_event and id <= surviving,
-                    is_event and id <= entry.inherited,
-                )
-                for position, name, id, is_event in entry.numbered()
-                if after < position <= last
-            ]
-        wanted = [event_id for _, _, event_id, is_there, _ in rows if is_there]
-        start = min(wanted, default=1) - 1
-        stored = [*self._stored(session_id, start, max(wanted))] if wanted else []
-        for position, name, event_id, is_there, inherited in rows:
-            is_found = is_there and event_id - start <= len(stored)
-            event = stored[event_id - start - 1] if is_found else None
-            yield StoredChange(position, session_id, name, event_id, event, inherited)
+        newest = feed.newest(session_id) or entries[-1]
+        # The entries on the two sides of a cut do not point into the same events.
+        for _, group in groupby(entries, lambda entry: len(entry.cuts)):
+            run = list(group)
+            rows = [row for entry in run for row in entry.numbered() if after < row[0] <= last]
+            if not rows:
+                continue
+            start, inherited = rows[0][2] - rows[0][3], run[0].inherited
+            stored = iter(
+                self._stored(session_id, start, min(rows[-1][2], run[-1].surviving(newest)))
+            )
+            for position, name, id, is_event in rows:
+                event = next(stored, None) if is_event else None
+                yield position, session_id, name, id, event, is_event and id <= inherited
 
     def _stored(self, session_id: str, after: EventId, last: EventId) -> Sequence[StoredEvent]:
+        if last <= after:
+            return []
         try:
+            with suppress(NotFoundError):  # Only then is the session's record needed.
+                return self._backend.store.logs.between(session_id, after, last)
             return self._ranges.read(session_id, after, last).events
         except (*DAMAGE, NotFoundError) as error:
             logger.error("the feed has no events for session %s: %s", session_id, error)
             return []
 
-    def _decoded(self, session_id: str, stored: StoredEvent) -> Event | None:
+    def _decoded_if_sound(self, row: StoredChange) -> Change:
+        position, session_id, name, _, stored, inherited = row
+        event = None
         try:
-            return self._backend.codecs.log.to_domain_event(stored)
+            event = self._backend.codecs.log.to_domain_event(stored) if stored else None
         except DAMAGE as error:
             logger.error("the feed lacks an event of session %s: %s", session_id, error)
-            return None
+        return Change(position, session_id, name, event, inherited)

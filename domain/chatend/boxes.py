@@ -1,5 +1,6 @@
 """The values that describe a box: who owns it, what it holds, and how it is shown."""
 
+from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema
@@ -62,9 +63,10 @@ _CONSTANT_OWNERS = {
 def _shared_owner(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
     """Read a stored owner as Rust does: only a tool has fields. The others share four objects."""
     owner = handler(source)
-    constant = core_schema.no_info_after_validator_function(
-        lambda stored: _CONSTANT_OWNERS[stored["kind"]], core_schema.any_schema()
+    kind = core_schema.no_info_after_validator_function(
+        itemgetter("kind"), core_schema.any_schema()
     )
+    constant = core_schema.no_info_after_validator_function(_CONSTANT_OWNERS.__getitem__, kind)
     choices = {**dict.fromkeys(_CONSTANT_OWNERS, constant), "tool": owner}
     return core_schema.json_or_python_schema(
         json_schema=core_schema.tagged_union_schema(choices, "kind"),

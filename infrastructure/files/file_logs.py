@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from itertools import count, repeat
 from typing import Any
@@ -39,6 +40,7 @@ from kcode_session_history.infrastructure.stored_events import (
 )
 
 _COMPARED_BYTES = 8192
+_SHORT_LOG_BYTES = 1024 * 1024
 _read_bookmark = TypeAdapter(tuple[str, int, list[int], list[int]]).validator.validate_json
 
 
@@ -194,23 +196,8 @@ class FileLogs(TailRecorder, Logs):
         return False
 
     def reader(self, session_id: str) -> RangeReader:
-        path = self._layout.log(session_id)
-        with self._files.locked(path) as fd:
-            cursor = copy(self._current(session_id, fd)[0])
-
-        def read(after: int, last: int) -> Sequence[StoredEvent]:
-            known, start = cursor.before(after)
-            try:
-                with self._files.open(path) as fd:
-                    data = self._files.read(fd, start, cursor.after(last) - start)
-            except MissingFileError:
-                return []
-            found = frames.scan(data, 0, start, path, is_tail=False)
-            if found.damage:
-                raise found.damage
-            return _LazyEvents(session_id, after + 1, found.payloads[after - known : last - known])
-
-        return read
+        with self._files.locked(self._layout.log(session_id)) as fd:
+            return partial(self._read_range, copy(self._current(session_id, fd)[0]))
 
     def length(self, session_id: str) -> int:
         if session_id not in self._cursors:
@@ -222,6 +209,25 @@ class FileLogs(TailRecorder, Logs):
                 return cursor.length
         except MissingFileError:
             raise self._missing(session_id) from None
+
+    def between(self, session_id: str, after: int, last: int) -> Sequence[StoredEvent]:
+        try:
+            with self._files.locked(self._layout.log(session_id)) as fd:
+                cursor = self._cursors.get(session_id)
+                if cursor is None and self._files.disk.size(fd) <= _SHORT_LOG_BYTES:
+                    # Finding the events would read as much as this does.
+                    _, payloads = self._scan(session_id, fd, after)
+                    return _LazyEvents(session_id, after + 1, payloads[: last - after])
+                if cursor is None or cursor.length < last:
+                    last = min(last, self.length(session_id))
+                cursor = copy(self._cursors[session_id])
+        except MissingFileError:
+            raise self._missing(session_id) from None
+        # Without the lock, so that a writer need not wait.
+        events = self._read_range(cursor, after, last) if last > after else []
+        if len(events) < last - after:
+            raise NotFoundError(f"session {session_id} has no log")
+        return events
 
     def require_durable(self, session_id: str) -> None:
         if not self._files.read_only:
@@ -266,6 +272,19 @@ class FileLogs(TailRecorder, Logs):
         """Drop the cached state of a log."""
         self._cursors.pop(session_id, None)
         self._durable.pop(session_id, None)
+
+    def _read_range(self, cursor: LogCursor, after: int, last: int) -> Sequence[StoredEvent]:
+        session_id, (known, start) = cursor.header.session_id, cursor.before(after)
+        path = self._layout.log(session_id)
+        try:
+            with self._files.open(path) as fd:
+                data = self._files.read(fd, start, cursor.after(last) - start)
+        except MissingFileError:
+            return []
+        found = frames.scan(data, 0, start, path, is_tail=False)
+        if found.damage:
+            raise found.damage
+        return _LazyEvents(session_id, after + 1, found.payloads[after - known : last - known])
 
     def _resume_from_snapshot(self, session_id: str) -> None:
         """Spare the reading of a long log, if a snapshot says where its events end."""

@@ -44,9 +44,7 @@ class Marks:
             except BaseException:
                 self._notices.rewind()
                 raise
-            if self._unchecked is not None and not self._unchecked:
-                self._touch(self._note)
-                self._unchecked = None
+            self._note_if_checked()
             return [*self._marked]
 
     def unmark(self, session_id: str) -> None:
@@ -56,12 +54,18 @@ class Marks:
             self._marked.discard(session_id)
             if self._unchecked:
                 self._unchecked.discard(session_id)
+                self._note_if_checked()
             if not self._marked:
                 self._marked = set()  # An emptied set keeps its table, and is slow to go through.
 
     def distrust(self) -> None:
         """Make the feed's next reader look at every session."""
         self._files.remove(self._note)
+
+    def _note_if_checked(self) -> None:
+        if self._unchecked is not None and not self._unchecked:
+            self._touch(self._note)
+            self._unchecked = None
 
     def _listed(self) -> set[str]:
         if not self._files.exists(self._note):

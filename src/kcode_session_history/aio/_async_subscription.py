@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 
 from kcode_session_history.aio._bridge import Wrapper
 from kcode_session_history.aio._threads import in_thread
-from kcode_session_history.application.subscriptions import POLL_SECONDS, Subscription
+from kcode_session_history.application.subscriptions import Subscription
 
 T = TypeVar("T")
 
@@ -29,8 +29,7 @@ class AsyncSubscription(Wrapper[Subscription[T]]):
         while not self.sync.is_stopped:
             if self._ready:
                 return self._ready.popleft()
+            await asyncio.sleep(self.sync.pause)
             # The thread keeps the items, so a task that is cancelled here loses none.
             await in_thread(lambda: self._ready.extend(self.sync.poll()))
-            if not (self._ready or self.sync.is_stopped):
-                await asyncio.sleep(POLL_SECONDS)
         raise StopAsyncIteration

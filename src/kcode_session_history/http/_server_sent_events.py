@@ -6,7 +6,7 @@ import anyio
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from kcode_session_history.application.subscriptions import POLL_SECONDS, Subscription
+from kcode_session_history.application.subscriptions import Subscription
 from kcode_session_history.domain.chatend.events import Event
 from kcode_session_history.domain.checks import adapter
 from kcode_session_history.domain.errors import SessionHistoryError
@@ -41,7 +41,7 @@ class EventsAnswer(Response):
                 break
             # The longer a session has been quiet, the less often it is asked.
             quiet = time.monotonic() - sent_at
-            await anyio.sleep(0 if data else min(POLL_SECONDS + quiet / 50, _LONGEST_PAUSE_SECONDS))
+            await anyio.sleep(min(self._events.pause + quiet / 50, _LONGEST_PAUSE_SECONDS))
             data = await anyio.to_thread.run_sync(self._next, limiter=self._limiter)
         await send({"type": "http.response.body", "body": b""})
 
