@@ -21,7 +21,12 @@ from kcode_session_history.domain.control.records import (
     SessionRecord,
     StopRequest,
 )
-from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
+from kcode_session_history.domain.errors import (
+    InvalidInputError,
+    NotFoundError,
+    SessionHistoryError,
+    StorageError,
+)
 from kcode_session_history.domain.values import Count, Text
 
 
@@ -87,7 +92,7 @@ class ArchivedSession:
     def _final(self) -> FinalRecords | None:
         if self.receipt.control_object_id is None:
             return None
-        data = b"".join(self._backend.archive.read(self.receipt.control_object_id))
+        data = self._read(self.receipt.control_object_id)
         try:
             return FinalRecords.model_validate_json(data)
         except ValidationError as error:
@@ -96,9 +101,21 @@ class ArchivedSession:
     @cached_property
     def _contents(self) -> ArchiveContents | None:
         try:
-            data = b"".join(self._backend.archive.read(self.receipt.session_object_id))
+            data = self._read(self.receipt.session_object_id)
         except (NotFoundError, InvalidInputError):
             if self.receipt.control_object_id is None:
                 return None
             raise
         return self._backend.codecs.archive.decode(data)
+
+    def _read(self, archive_id: str) -> bytes:
+        """Read an entry. What an archive of the user's own raises becomes one of our errors."""
+        archive = self._backend.archive
+        try:
+            return b"".join(archive.read(archive_id))
+        except Exception as error:
+            if isinstance(error, SessionHistoryError) or archive is self._backend.store.archive:
+                raise
+            if isinstance(error, KeyError | FileNotFoundError):
+                raise NotFoundError(f"the archive has no {archive_id!r:.80}") from error
+            raise StorageError(f"the archive failed with {type(error).__name__}") from error

@@ -73,7 +73,7 @@ class ControlRepository:
         """Return the ID of the session that has a key. Raise if that session is damaged."""
         self._backend.require_open()
         if guess := self._store.guess_session(key):
-            with self.hold(guess) as control:
+            with suppress(*DAMAGE), self.hold(guess) as control:
                 if control.exists and key in control.idempotency_keys:
                     return guess
         catalog = self.catalog()

@@ -52,7 +52,7 @@ from kcode_session_history.domain.errors import (
 )
 from kcode_session_history.domain.json_values import thaw
 from kcode_session_history.domain.messages import media, recall
-from kcode_session_history.domain.messages.added_messages import AddedMessages, newest
+from kcode_session_history.domain.messages.added_messages import added_box_ids, added_items, newest
 from kcode_session_history.domain.messages.export import Outgoing
 from kcode_session_history.domain.messages.fitted import fitted_messages
 from kcode_session_history.domain.messages.formats.dialects import (
@@ -298,7 +298,7 @@ class Chatend:
         last = None if last is None else require_count(last, "last")
         with (ledger := self._ledger).lock:
             if not fitted:
-                return ledger.view(AddedMessages).items(last)
+                return added_items(ledger, last)
             items = [thaw(item) for _, item in newest(fitted_messages(ledger), last)]
         return media.restore(items, ledger.objects)
 
@@ -308,7 +308,7 @@ class Chatend:
         with (ledger := self._ledger).lock:
             if fitted:
                 return [box_id for box_id, _ in newest(fitted_messages(ledger), last)]
-            return ledger.view(AddedMessages).box_ids(last)
+            return added_box_ids(ledger, last)
 
     def added_message(self, box_id: BoxId) -> Any:
         """Return the message that a box was made from, even if it was changed or retired since."""

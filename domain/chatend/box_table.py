@@ -175,13 +175,11 @@ class BoxTable(Mapping[BoxId, Box]):
         box = new_box(created)
         if changes := self._saved["changes"].get(box.id):
             return self._with_changes(box, changes)
-        for zone, (low, high) in sorted(
-            it for it in self._saved["zones"].items() if it[1][1] >= box.id
-        ):
-            if low <= box.id <= high:
-                for event in self.events[zone * _ZONE : min((zone + 1) * _ZONE, self._saved_at)]:
-                    if isinstance(event.kind, BoxChange) and event.kind.box_id == box.id:
-                        box.change(event.id, event.kind)
+        zones = self._saved["zones"].items()
+        for zone in sorted(zone for zone, (low, high) in zones if low <= box.id <= high):
+            for event in self.events[zone * _ZONE : min((zone + 1) * _ZONE, self._saved_at)]:
+                if isinstance(event.kind, BoxChange) and event.kind.box_id == box.id:
+                    box.change(event.id, event.kind)
         return box
 
     def _with_changes(self, box: Box, changes: _BoxHistory) -> Box:

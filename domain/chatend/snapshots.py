@@ -6,6 +6,7 @@ are *attachments*: the boxes or the messages that are shown, for whoever last re
 
 from collections.abc import Mapping
 from functools import partial
+from typing import TypeAlias
 
 from typing_extensions import TypedDict
 
@@ -37,6 +38,7 @@ _VIEWS: tuple[type[View], ...] = (
     Transcript,
     WrittenBatches,
 )
+_WithAttachments: TypeAlias = RenderedText | Transcript | AddedMessages
 _KEPT_PAGES = 32
 _LEDGER = "Ledger"
 
@@ -106,11 +108,9 @@ def _set_base(ledger: Ledger, own: bytes, source: EventSource) -> None:
 
 
 def _save_views(ledger: Ledger) -> None:
-    kinds = {
-        *_VIEWS,
-        *ledger.views,
-        *[AddedMessages] * (AddedMessages.__name__ in ledger.attachments),
-    }
+    kinds = {*_VIEWS, *ledger.views}
+    if AddedMessages.__name__ in ledger.attachments:  # It starts from the old `saved_at`.
+        kinds.add(AddedMessages)
     # All catch up before any is saved.
     views: dict[type, View] = {kind: ledger.view(kind) for kind in kinds}
     saved = {kind.__name__: views[kind].save() for kind in _VIEWS}
@@ -130,17 +130,21 @@ def _own_state(ledger: Ledger) -> _SavedLedger:
 
 def _attachments(ledger: Ledger) -> dict[str, dict[str, bytes]]:
     """Attach what was read. Failing that, attach what the last snapshot had, or else guess."""
-    views: list[RenderedText | Transcript | AddedMessages]
-    views = [ledger.view(RenderedText), ledger.view(Transcript)]
-    views += [ledger.view(AddedMessages)] if AddedMessages in ledger.views else []
-    if read := [view for view in views if view.was_read]:
-        return {type(view).__name__: view.attachments() for view in read}
-    restored = {type(view).__name__: view.attachments(only_restored=True) for view in views}
-    if any(restored.values()):
-        return restored
+    views: list[_WithAttachments] = [ledger.view(RenderedText), ledger.view(Transcript)]
+    if AddedMessages in ledger.views:
+        views.append(ledger.view(AddedMessages))
+    chosen = [view for view in views if view.was_read]
+    if not chosen:
+        restored = {type(view).__name__: view.attachments(only_restored=True) for view in views}
+        if any(restored.values()):
+            return restored
+        chosen = _likely_to_be_read(ledger)
+    return {type(view).__name__: view.attachments() for view in chosen}
+
+
+def _likely_to_be_read(ledger: Ledger) -> list[_WithAttachments]:
     if ledger.view(Transcript).newest_format() is None:
-        views = [ledger.view(RenderedText)]
-    else:
-        views = [ledger.view(Transcript)]
-        views += [] if ledger.view(Folds).folded_count else [ledger.view(AddedMessages)]
-    return {type(view).__name__: view.attachments() for view in views}
+        return [ledger.view(RenderedText)]
+    if ledger.view(Folds).folded_count:  # The added messages are then far more than is shown.
+        return [ledger.view(Transcript)]
+    return [ledger.view(Transcript), ledger.view(AddedMessages)]

@@ -18,6 +18,7 @@ from kcode_session_history.domain.chatend.identifiers import BoxId
 from kcode_session_history.domain.chatend.ledger import Ledger, View
 from kcode_session_history.domain.checks import adapter
 from kcode_session_history.domain.json_lists import JsonList
+from kcode_session_history.domain.json_values import thaw
 from kcode_session_history.domain.messages import media
 from kcode_session_history.domain.messages.entries import Entry
 from kcode_session_history.domain.messages.unpacking import message_of
@@ -101,11 +102,6 @@ class AddedMessages(View):
         """List the boxes: all, or the last few."""
         return self._box_ids[0 if last is None else max(len(self._box_ids) - last, 0) :]
 
-    def entries(self) -> Iterator[Entry]:
-        """Go through the messages, newest first."""
-        boxes = map(self.ledger.boxes.__getitem__, reversed(self._box_ids))
-        return filter(None, (message_of(self.ledger, box) for box in boxes))
-
     def items(self, last: int | None = None) -> list[Any]:
         """Copy the messages: all, or the last few."""
         self.was_read = True
@@ -115,6 +111,40 @@ class AddedMessages(View):
             if (place := bisect_left(self._box_ids, box_id) - skipped) >= 0:
                 media.restore(items[place], self.ledger.objects)
         return items
+
+
+def newest_first(ledger: Ledger) -> Iterator[Entry]:
+    """Go backwards through the messages, and read only as far back as the caller goes."""
+    view: AddedMessages | None = ledger.view(AddedMessages) if _has_view(ledger) else None
+    boxes = (
+        map(ledger.boxes.__getitem__, reversed(view.box_ids()))
+        if view
+        else ledger.boxes.newest_first()
+    )
+    return filter(None, (message_of(ledger, box) for box in boxes if box.active))
+
+
+def added_items(ledger: Ledger, last: int | None) -> list[Any]:
+    """Copy the messages: all, or the last few."""
+    if last is None or _has_view(ledger):
+        return ledger.view(AddedMessages).items(last)
+    entries = [*islice(newest_first(ledger), min(last, sys.maxsize))][::-1]
+    return [
+        media.restore(thaw(it.item), ledger.objects) if it.has_media else thaw(it.item)
+        for it in entries
+    ]
+
+
+def added_box_ids(ledger: Ledger, last: int | None) -> list[BoxId]:
+    """List the messages' boxes: all, or the last few."""
+    if last is None or _has_view(ledger):
+        return ledger.view(AddedMessages).box_ids(last)
+    return [it.box_id for it in islice(newest_first(ledger), min(last, sys.maxsize))][::-1]
+
+
+def _has_view(ledger: Ledger) -> bool:
+    """Tell whether the view is at hand. Making it would read the whole log."""
+    return AddedMessages in ledger.views or AddedMessages.__name__ in ledger.attachments
 
 
 def newest(values: Reversible[T], count: int | None) -> Iterable[T]:

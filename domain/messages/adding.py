@@ -23,7 +23,11 @@ from kcode_session_history.domain.checks import require_count, require_filled, r
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
 from kcode_session_history.domain.json_values import MAX_DEPTH, FrozenDict, freeze, thaw
 from kcode_session_history.domain.messages import media, packing
-from kcode_session_history.domain.messages.added_messages import AddedMessages
+from kcode_session_history.domain.messages.added_messages import (
+    added_box_ids,
+    added_items,
+    newest_first,
+)
 from kcode_session_history.domain.messages.entries import Entry
 from kcode_session_history.domain.messages.formats import dialects
 from kcode_session_history.domain.messages.formats.dialects import DIALECTS
@@ -90,8 +94,7 @@ def pop_messages(draft: Draft, count: int | None) -> list[Any]:
     """Retire the newest messages. Their open calls close, and the calls that they answered open."""
     count = None if count is None else require_count(count, "count")
     with (ledger := draft.result()).lock:
-        messages = ledger.view(AddedMessages)
-        items, popped = messages.items(count), dict.fromkeys(messages.box_ids(count))
+        items, popped = added_items(ledger, count), dict.fromkeys(added_box_ids(ledger, count))
         for box_id in popped:
             draft.add(BoxRetired(box_id=box_id))
         for call in draft.calls.all():
@@ -100,7 +103,7 @@ def pop_messages(draft: Draft, count: int | None) -> list[Any]:
                 and (caller := box_named_in(call.arguments)) in popped
             ):
                 draft.add(completion_of(call, {"ok": False, "boxId": caller, "retired": True}))
-        _reopen_calls(draft, messages.entries(), popped)
+        _reopen_calls(draft, newest_first(ledger), popped)
         return items
 
 

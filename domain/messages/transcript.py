@@ -93,7 +93,7 @@ class Transcript(View):
     def branch(self, ledger: Ledger) -> Self:
         """Copy the entries, but not the conversation, whose turns change as it grows."""
         twin = super().branch(ledger)
-        Transcript._start_over(twin)
+        twin._start_over()  # noqa: SLF001
         return twin
 
     def save(self) -> bytes:
@@ -116,7 +116,7 @@ class Transcript(View):
         if only_restored:
             return self._settled
         sections = {}
-        for format in self._formats_read or {self.newest_format() or ""} & DIALECTS.keys():
+        for format in self._formats_read or ({self.newest_format() or ""} & DIALECTS.keys()):
             export, summary = self.export(format), self._summary
             found = export.settle()
             # A summary has the ID of the box before it, so the later turns would not list it.

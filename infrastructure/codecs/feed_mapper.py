@@ -2,6 +2,7 @@
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_camel
+from pydantic_core import to_json
 
 from kcode_session_history.domain.checks import unreadable
 from kcode_session_history.domain.feed_entries import FeedEntry
@@ -11,8 +12,8 @@ _adapter = TypeAdapter(tuple[FeedEntry], config=_CAMEL)  # Only a container take
 
 
 def encode_entry(entry: FeedEntry) -> bytes:
-    """Encode an entry."""
-    return _adapter.dump_json((entry,))[1:-1]
+    """Encode an entry. Its session comes twice, so that a damaged one is still known to be its."""
+    return b'%b,"of":%b}' % (_adapter.dump_json((entry,))[1:-2], to_json(entry.session_id))
 
 
 def decode_entry(stored: bytes) -> FeedEntry:

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from kcode_session_history.domain.errors import CorruptionError
+from kcode_session_history.domain.errors import CorruptionError, StorageError
 from kcode_session_history.domain.feed_entries import FeedEntry
 from kcode_session_history.infrastructure.codecs import journal_lines
 from kcode_session_history.infrastructure.codecs.feed_mapper import decode_entry, encode_entry
@@ -18,8 +18,7 @@ from kcode_session_history.infrastructure.files.layout import Layout
 from kcode_session_history.infrastructure.files.marks import Marks
 from kcode_session_history.infrastructure.files.operations import Files, MissingFileError
 
-_START = b' {"sessionId":"'
-_LINE = re.compile(rb'[0-9a-f]{64} \{"sessionId":"([\w-]+)","end":(\d{1,18}),.*\n')
+_LINE = re.compile(rb'\w{64} \{"sessionId":"([\w-]+)","end":(\d{1,18}),.*"of":"\1"\}\n')
 _SEARCHES = 16
 _PIECE_BYTES = 1024 * 1024
 
@@ -29,6 +28,9 @@ class FileFeed:
 
     def __init__(self, files: Files, layout: Layout, marks: Marks) -> None:
         self._files, self._path = files, layout.feed
+        self._witness = f"{layout.marks}/.numbered"
+        """It exists once the feed does, so a lost feed does not pass for a new one."""
+        self._marks = marks
         self.marked, self.unmark = marks.marked, marks.unmark
         self._end = 0
         """The offset that follows the last whole line. All before it is durable."""
@@ -43,7 +45,7 @@ class FileFeed:
     def append(self, entries: Sequence[FeedEntry]) -> Collection[str]:
         files = self._files
         with self._locked(os.O_RDWR | os.O_CREAT) as fd:
-            last = self._last_with(fd, _START)
+            last = self._last_with(fd, b"}")
             accepted, left_out = positioned(
                 entries, last.end if last else 0, lambda it: self._newest(fd, it)
             )
@@ -52,6 +54,9 @@ class FileFeed:
                     files.sync_directory(os.path.dirname(self._path), on_behalf_of=self._path)
                 files.append(fd, self._path, data, self._end, files.disk.size(fd))
                 self._end += len(data)
+                if not files.exists(self._witness):
+                    with suppress(StorageError):
+                        files.overwrite(self._witness, b"")
         return left_out
 
     def assign_positions(self) -> None:
@@ -63,6 +68,8 @@ class FileFeed:
             ends, offsets = self._ends, self._offsets
             places = covering(ends, after, limit, int)
             found = self._between(fd, offsets[places.start], offsets[places.stop]) if places else []
+            if not found and self._damaged and self._damaged[-1][0] >= offsets[-1]:
+                raise CorruptionError("an entry of the feed is damaged", self._path, offsets[-1])
             return found, ends[-1] if ends else 0
         return [], 0
 
@@ -76,10 +83,20 @@ class FileFeed:
                     yield from self._between(fd, start, start + size)
                     start += size
 
+    def cut(self, size: int) -> None:
+        """Drop the end of a damaged feed, and have the next reader look at every session again."""
+        self._marks.distrust()
+        with self._files.locked(self._path, os.O_RDWR | os.O_CREAT) as fd:
+            self._files.cut(fd, self._path, size)
+            self._end = 0
+            self._forget_index()
+
     @contextmanager
     def _locked(self, flags: int | None = None) -> Iterator[int]:
         """Lock the file, and take in what others have appended."""
         files = self._files
+        if not self._end and files.exists(self._witness) and not files.exists(self._path):
+            raise CorruptionError("the feed is missing", self._path, 0)
         with files.locked(self._path, flags) as fd:
             if (size := files.disk.size(fd)) < self._end:
                 raise CorruptionError("the feed was shortened while in use", self._path, size)
@@ -95,14 +112,17 @@ class FileFeed:
     def _newest(self, fd: int, session_id: str) -> FeedEntry | None:
         if self._searches and not self._ends:
             self._searches -= 1
-            return self._last_with(fd, b'%b%b"' % (_START, session_id.encode()))
+            return self._last_with(fd, b'"%b"' % session_id.encode())
         self._index(fd)
-        offset = self._by_session.get(session_id.encode())
+        offset = self._by_session.get(name := session_id.encode())
+        for start, line in self._damaged:
+            if name in line and (offset is None or offset < start):
+                raise CorruptionError("an entry of the feed is damaged", self._path, start)
         return None if offset is None else self._entry_at(fd, offset)
 
-    def _last_with(self, fd: int, start: bytes) -> FeedEntry | None:
-        offset = self._search_back(fd, start, self._end) - journal_lines.CHECKSUM_LENGTH
-        return None if offset < 0 else self._entry_at(fd, offset)
+    def _last_with(self, fd: int, wanted: bytes) -> FeedEntry | None:
+        found = self._search_back(fd, wanted, self._end)
+        return None if found < 0 else self._entry_at(fd, self._search_back(fd, b"\n", found) + 1)
 
     def _search_back(self, fd: int, wanted: bytes, end: int) -> int:
         """Return the offset at which some bytes last occur before `end`, or -1."""
@@ -141,10 +161,15 @@ class FileFeed:
         try:
             while (start := self._indexed) < self._end:
                 data = self._lines_from(fd, start, _PIECE_BYTES)
+                matched = 0
                 for line in _LINE.finditer(data):
+                    if line.start() > matched:
+                        self._damaged.append((start + matched, data[matched : line.start()]))
+                    matched = line.end()
                     self._by_session[line[1]] = start + line.start()
                     self._ends.append(int(line[2]))
                     self._offsets.append(start + line.end())
+                self._damaged += [(start + matched, data[matched:])] * (matched < len(data))
                 self._indexed += len(data)
         except BaseException:
             self._forget_index()
@@ -152,6 +177,7 @@ class FileFeed:
 
     def _forget_index(self) -> None:
         self._indexed = 0
+        self._damaged: list[tuple[int, bytes]] = []
         self._by_session: dict[bytes, int] = {}
         self._ends = array("Q")
         """Each entry's last position."""

@@ -114,7 +114,7 @@ class FileStore(Store):
     def _start(self) -> None:
         files, layout = self.files, self.layout
         self._notices = Announcements(files, layout)
-        self._marks = Marks(files, layout, self._all_session_ids)
+        self._marks = Marks(files, layout, self._completed_ids)
         self.feed = FileFeed(files, layout, self._marks)
         self._intents = Intents(files, layout)
         self._transaction = _NewLogs()
@@ -233,7 +233,6 @@ class FileStore(Store):
         same_boot, same_files = self._clean_state.compare()
         self._needs_full_check = not (same_boot and all(alive) and (same_files or alive))
         if self._needs_full_check:
-            self._marks.distrust()
             self._clean_state.withdraw()
             scratch.sweep(files, layout.run, running, _CLAIMANT)
         scratch.sweep(files, layout.run, running)
@@ -311,8 +310,8 @@ class FileStore(Store):
                 self._presence.release()
                 self._presence = None
 
-    def _all_session_ids(self) -> list[str]:
-        return [*self.session_ids(), *(it.session_id or "" for it in self.receipts.all())]
+    def _completed_ids(self) -> list[str]:
+        return [it.session_id for it in self.receipts.all() if it.session_id]
 
     def _is_surely_live(self, session_id: str) -> bool:
         """Tell without the receipts that a session has not completed: it would be sealed."""
@@ -346,7 +345,10 @@ class FileStore(Store):
 
     def _remove_derived(self, session_id: str) -> None:
         for path_of in (self.layout.activity, self.layout.snapshot, self.layout.unsettled):
-            self.files.remove(path_of(session_id))
+            try:
+                self.files.remove(path_of(session_id))
+            except StorageError as error:  # A cache must not keep the store from opening.
+                logger.warning("a file of session %s is left behind: %s", session_id, error)
 
     def _forget(self, session_id: str) -> None:
         self.logs.forget(session_id)

@@ -1,30 +1,31 @@
 """Marks the sessions whose changes the feed may lack, each with an empty file.
 
 A write looks for its session's mark, and usually finds it. A new mark is announced, so a running
-reader need not list them. Marks are not synced. A note says that they are complete, and a start-up
-that cannot be sure of that removes it. The feed's next reader then looks at every session.
+reader need not list them. Marks are not synced, and other programs leave none. So a new reader also
+compares each file with a note of how it was when it was last found to be numbered.
 """
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from threading import RLock
 
 from kcode_session_history.domain.checks import is_plain_id
 from kcode_session_history.infrastructure.files.announcements import Announcements
-from kcode_session_history.infrastructure.files.layout import Layout
-from kcode_session_history.infrastructure.files.operations import Files
+from kcode_session_history.infrastructure.files.layout import JOURNAL, LOG, Layout
+from kcode_session_history.infrastructure.files.operations import Files, translated
 
 
 class Marks:
     """One process's view of the marks. A session's mark is changed only under its lock."""
 
-    def __init__(self, files: Files, layout: Layout, list_all: Callable[[], Iterable[str]]) -> None:
-        self._files, self._layout, self._list_all = files, layout, list_all
-        self._note = f"{layout.marks}/.complete"
+    def __init__(self, files: Files, layout: Layout, completed: Callable[[], list[str]]) -> None:
+        self._files, self._layout, self._completed = files, layout, completed
+        self._note = f"{layout.marks}/.checked"
         self._notices, self._lock = Announcements(files, layout), RLock()
         self._marked: set[str] = set()
-        self._unchecked: set[str] | None = None
-        """What is left of a look at every session, while one is under way."""
+        self._unchecked: set[str] = set()
+        """The sessions that differ from the note. Once none is left, `_next_note` replaces it."""
+        self._next_note = b""
 
     def mark(self, session_id: str) -> None:
         """Note that a session is about to change."""
@@ -52,9 +53,8 @@ class Marks:
         self._files.remove(f"{self._layout.marks}/{session_id}")
         with self._lock:
             self._marked.discard(session_id)
-            if self._unchecked:
-                self._unchecked.discard(session_id)
-                self._note_if_checked()
+            self._unchecked.discard(session_id)
+            self._note_if_checked()
             if not self._marked:
                 self._marked = set()  # An emptied set keeps its table, and is slow to go through.
 
@@ -63,17 +63,26 @@ class Marks:
         self._files.remove(self._note)
 
     def _note_if_checked(self) -> None:
-        if self._unchecked is not None and not self._unchecked:
-            self._touch(self._note)
-            self._unchecked = None
+        if self._next_note and not self._unchecked:
+            self._files.overwrite(self._note, self._next_note)
+            self._next_note = b""
 
+    @translated
     def _listed(self) -> set[str]:
-        if not self._files.exists(self._note):
-            self._unchecked = set(filter(is_plain_id, self._list_all()))
-        return {
-            *filter(is_plain_id, self._files.names(self._layout.marks)),
-            *(self._unchecked or ()),
-        }
+        files, directory = self._files, self._layout.sessions
+        noted = set(files.read_file(self._note).decode(errors="replace").splitlines())
+        names = (it for it in files.names(directory) if it.endswith((LOG, JOURNAL)))
+        lines = {f"{name} {files.disk.status(f'{directory}/{name}')}" for name in names}
+        # The list only grows, so the note need only have its last session.
+        completed = self._completed()
+        last = max(
+            (n for n, it in enumerate(completed, 1) if f"{it} is complete" in noted), default=0
+        )
+        changed = [*(line.partition(".")[0] for line in lines - noted), *completed[last:]]
+        self._unchecked = set(filter(is_plain_id, changed))
+        lines.update(f"{it} is complete" for it in completed[-1:])
+        self._next_note = "\n".join(lines).encode(errors="replace") if lines != noted else b""
+        return {*filter(is_plain_id, files.names(self._layout.marks)), *self._unchecked}
 
     def _touch(self, path: str) -> None:
         with self._files.open(path, os.O_RDWR | os.O_CREAT):

@@ -11,6 +11,7 @@ from hashlib import sha256
 from kcode_session_history.domain.errors import CorruptionError
 from kcode_session_history.domain.feed_entries import MOST_CHANGES, FeedEntry
 from kcode_session_history.infrastructure.codecs.feed_mapper import decode_entry, encode_entry
+from kcode_session_history.infrastructure.postgres import schema
 from kcode_session_history.infrastructure.postgres.database import Database, Row
 from kcode_session_history.infrastructure.postgres.postgres_indexes import PostgresReceipts
 
@@ -33,8 +34,8 @@ _ASSIGN = f"""
 class PostgresFeed:
     """The entries, and the marks."""
 
-    def __init__(self, database: Database, receipts: PostgresReceipts) -> None:
-        self._database, self._receipts = database, receipts
+    def __init__(self, database: Database, receipts: PostgresReceipts, *, exists: bool) -> None:
+        self._database, self._receipts, self._is_known_to_exist = database, receipts, exists
 
     def marked(self) -> Collection[str]:
         # In this order, so that a session which completes meanwhile is in one of the two.
@@ -66,7 +67,7 @@ class PostgresFeed:
                 database.run(_ASSIGN)
 
     def read(self, after: int, limit: int) -> tuple[list[FeedEntry], int]:
-        head: int = self._database.value(_HEAD)
+        head: int = self._database.value(_HEAD) if self._exists() else 0
         if after >= head or not limit:
             return [], head
         query = f"{_SELECT} WHERE last_position BETWEEN $1 AND $2 ORDER BY last_position, number"
@@ -78,7 +79,7 @@ class PostgresFeed:
         # A reader may give an entry its position meanwhile, which moves it to the first half.
         page = f"{_SELECT} WHERE (last_position, number) > ($1, $2) ORDER BY 1, 4 LIMIT 1000"
         start, database = (0, 0), self._database
-        while True:
+        while self._exists():
             waiting = database.rows(f"{_SELECT} WHERE last_position IS NULL ORDER BY number")
             if not (rows := database.rows(page, *start)):
                 yield from map(self._entry, waiting)
@@ -87,6 +88,12 @@ class PostgresFeed:
                 yield from map(self._entry, rows)
                 start = rows[-1][0], rows[-1][3]
                 rows = database.rows(page, *start)
+
+    def _exists(self) -> bool:
+        """Tell whether the table is there. A read-only store may wait for a writer to migrate."""
+        if not self._is_known_to_exist:
+            self._is_known_to_exist = schema.prepare(self._database, create=False)
+        return self._is_known_to_exist
 
     def _entry(self, row: Row) -> FeedEntry:
         last_position, state, checksum, number = row

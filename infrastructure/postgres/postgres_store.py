@@ -9,7 +9,6 @@ from kcode_session_history.domain.control.claims import Holder
 from kcode_session_history.domain.control.records import CompletionReceipt
 from kcode_session_history.domain.control.state import Control
 from kcode_session_history.domain.errors import CorruptionError
-from kcode_session_history.infrastructure.memory.memory_feed import MemoryFeed
 from kcode_session_history.infrastructure.postgres import schema
 from kcode_session_history.infrastructure.postgres.database import Database
 from kcode_session_history.infrastructure.postgres.location import Location
@@ -65,9 +64,7 @@ class PostgresStore(Store):
             database.check_address()
             if schema.prepare(database, create=not read_only):
                 self.snapshots = PostgresSnapshots(database)
-                self.feed = PostgresFeed(database, self.receipts)
-            else:  # Nothing of an older format has been numbered.
-                self.feed = MemoryFeed()
+            self.feed = PostgresFeed(database, self.receipts, exists=self.snapshots is not None)
         except BaseException:
             self.close()
             raise

@@ -42,6 +42,8 @@ class BackupReport(CopyReport):
 
     damaged: dict[str, str] = field(default_factory=dict)
     """What is wrong with each session that could not be read."""
+    position: int = 0
+    """Up to this position, its feed is the source's. Later changes may have other positions."""
 
 
 @translated
@@ -75,7 +77,7 @@ def backup_store(
 
 def _fill(old: Store, new: FileStore, progress: Progress) -> BackupReport:
     report, copied, reached = BackupReport(), {}, {}
-    head = _last_position(old)
+    head = report.position = _last_position(old)
     # Listed first, so that one which completes meanwhile is among the receipts that follow.
     session_ids = {*old.session_ids()} - {it.session_id for it in old.check_receipts()[0]}
     for session_id in progress(sorted(session_ids), "Copying sessions"):

@@ -178,6 +178,30 @@ def test_a_cold_turn_reads_few_events_and_so_does_a_change_to_an_old_box(locatio
         assert decode.call_count < 50
 
 
+def test_the_newest_messages_are_read_and_popped_without_the_old_ones(location):
+    with SessionHistory.open(location) as history:
+        take_turns(session := begin(history), 200, limit=2000)
+    with SessionHistory.open(location, snapshots=False) as history:
+        expected = history.read(session.id).state.stored_messages()[-2:]
+    with counting_decodes() as decode, SessionHistory.open(location) as history:
+        again = history.open_session(session.id)
+        assert again.state.stored_messages(2) == expected == again.pop_messages(2)
+        assert decode.call_count < 100
+
+
+def test_no_trouble_with_the_cache_reaches_a_caller(tmp_path):
+    with SessionHistory.open(tmp_path) as history:
+        starts = (history.start(idempotency_id=it, effective_context_tokens=9) for it in "abc")
+        sound, damaged, done = (it.value.id for it in starts)
+        (tmp_path / f"sessions/cache/{done}.snapshot").mkdir()
+        history.finish(done)
+    for hint in (tmp_path / "sessions/cache").glob("*.key"):
+        hint.write_text(damaged)
+    (tmp_path / f"sessions/in-progress/{damaged}.session-control").write_bytes(b"damage\n")
+    with SessionHistory.open(tmp_path) as history:
+        assert history.find_started("a").id == sound
+
+
 def test_a_long_run_keeps_only_its_live_state_in_memory(location):
     with SessionHistory.open(location) as history:
         take_turns(session := begin(history), 400, limit=2000)

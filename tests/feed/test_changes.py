@@ -16,11 +16,14 @@ from kcode_session_history import (
     InvalidInputError,
     NotFoundError,
     SessionHistory,
+    StorageError,
 )
 from kcode_session_history.aio import AsyncSessionHistory
 from kcode_session_history.application.services import following
 from kcode_session_history.chatend import BoxOwner, Event, Note
 from kcode_session_history.copying import backup_store, copy_store
+from kcode_session_history.infrastructure.codecs import frames
+from kcode_session_history.infrastructure.memory.memory_blobs import MemoryArchive
 from kcode_session_history.maintenance import salvage, verify
 from kcode_session_history.testing import SimulatedDisk
 from tests.lifecycle.support import active, command, say, stop
@@ -170,7 +173,7 @@ async def test_the_same_can_be_awaited(history, session):
         assert (await anext(changes)).event == await anext(events)
         await twin.finish(session.id)
         assert [it async for it in events] == []
-        assert await anext(changes) == (await twin.changes(2))[0]
+        assert await changes.poll() == await twin.changes(2)
 
 
 def test_a_closed_history_ends_its_subscriptions_with_an_error(history):
@@ -187,9 +190,38 @@ def test_an_idle_poll_touches_no_session():
         active(history)
     for _ in range(3):
         position = history.last_position()
+    with disk.watching(calls.append):
+        assert history.changes(position) == []
+    assert [it.path for it in calls if "in-progress" in it.path] == []
     with disk.open_history() as later, disk.watching(calls.append):
-        assert history.changes(position) == later.changes(position) == []
-    assert [it.path for it in calls if "in-progress/" in it.path] == []
+        assert later.changes(position) == []
+    assert {it.name for it in calls if "in-progress/" in it.path} == {"status"}
+
+
+def test_what_another_program_has_appended_enters_with_the_next_reader(tmp_path):
+    with SessionHistory.open(tmp_path) as history:
+        say(history, id := active(history))
+        assert history.last_position() == history.last_position() == 2
+        (event,) = history.stored_json(id)
+    with (tmp_path / f"sessions/in-progress/{id}.session-log").open("ab") as log:
+        log.write(frames.frame(frames.EVENT, event))
+    with SessionHistory.open(tmp_path) as history:
+        assert [it.event.id for it in history.changes(2)] == [2]
+
+
+@pytest.mark.parametrize("error", [KeyError, TimeoutError])
+def test_an_archive_of_the_users_own_may_lose_an_entry_or_fail(error):
+    class Failing(MemoryArchive):
+        def read(self, archive_id):
+            raise error
+
+    history = SessionHistory.in_memory(archive=Failing())
+    a_life(history)
+    if error is KeyError:
+        assert {it.event for it in history.changes()} == {None}
+    else:
+        with pytest.raises(StorageError, match="TimeoutError"):
+            history.changes()
 
 
 def test_the_sessions_of_a_released_store_enter_at_the_first_read(tmp_path):
@@ -232,18 +264,39 @@ def test_a_damaged_session_stops_no_other_and_salvage_renumbers_nothing(tmp_path
     ]
 
 
-@pytest.mark.parametrize("how", ["a flipped byte", "a lost line"])
+@pytest.mark.parametrize("how", ["a flipped byte", "a lost line", "a lost file"])
 def test_damage_to_the_feed_is_reported_and_never_skipped(tmp_path, how):
     with SessionHistory.open(tmp_path) as history:
         a_life(history, history.changes)
     feed = tmp_path / "sessions/feed"
     lines = feed.read_bytes().splitlines(keepends=True)
     lines[1] = b"" if how == "a lost line" else lines[1].replace(b"box_created", b"box_cremated")
-    feed.write_bytes(b"".join(lines))
+    feed.unlink() if how == "a lost file" else feed.write_bytes(b"".join(lines))
 
     assert [it.path for it in verify(tmp_path).problems] == [str(feed)]
     with SessionHistory.open(tmp_path) as history, pytest.raises(CorruptionError):
         history.changes()
+
+    assert [it.session_id for it in salvage(tmp_path)] == ["feed"]
+    with SessionHistory.open(tmp_path) as history:
+        assert (names(history).count("box_created"), names(history)[-1]) == (2, "complete")
+    assert verify(tmp_path).ok
+
+
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_a_damaged_session_id_in_the_feed_repeats_nothing(tmp_path, is_indexed):
+    with SessionHistory.open(tmp_path) as history:
+        say(history, id := active(history))
+        history.changes()
+        active(history)
+        assert history.last_position() == 3
+    feed = tmp_path / "sessions/feed"
+    feed.write_bytes(damaged := feed.read_bytes().replace(id.encode(), id.upper().encode(), 1))
+
+    with SessionHistory.open(tmp_path) as history:
+        say(history, id)
+        history.changes(3) if is_indexed else history.last_position()
+    assert feed.read_bytes() == damaged
 
 
 def test_a_copy_goes_on_with_the_same_positions(tmp_path, postgres_url):
@@ -277,7 +330,7 @@ def test_a_backup_beside_writers_and_readers_has_each_change_once(location, tmp_
     with SessionHistory.open(location) as history:
         live = [active(history) for _ in range(4)]
         ids, before = live.copy(), history.changes()
-        backup_store(location, tmp_path / "backup", progress=go_on)
+        assert backup_store(location, tmp_path / "backup", progress=go_on).position == len(before)
         with SessionHistory.open(tmp_path / "backup") as restored:
             changes = restored.changes()
             assert changes[: len(before)] == before

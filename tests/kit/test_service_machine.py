@@ -107,7 +107,18 @@ def test_a_bug_is_found_and_told_as_a_short_story(bug, complaint, line, number):
     story = failure.value.__notes__[0].splitlines()
     assert story[:2] == ["The story:", "  1. the client starts session 1"]
     assert any(line in it for it in story)
-    assert len(story) <= 13
+    assert len(story) <= 8
+
+
+def test_a_right_service_may_write_in_every_pass():
+    def serve(self, history, mailed):
+        for row in history.summaries(phase="active"):
+            history.checkpoint(row.id, {"seen": str(self.clock())}, expected_version=None)
+        Mailer.serve(self, history, mailed)
+
+    checked = []
+    run(Mailer, 0, serve=serve, check=lambda *given: checked.append(Mailer.check(*given)))
+    assert len(checked) > 50
 
 
 def test_a_service_that_never_runs_fails():

@@ -22,6 +22,14 @@ class AsyncSubscription(Wrapper[Subscription[T]]):
         """End the iteration before its next item."""
         self.sync.stop()
 
+    async def poll(self) -> list[T]:
+        """Return the next items that are there now, without waiting."""
+        if not self._ready:
+            await self._fetch()
+        return (
+            [] if self.sync.is_stopped else [self._ready.popleft() for _ in range(len(self._ready))]
+        )
+
     def __aiter__(self) -> Self:
         return self
 
@@ -30,6 +38,9 @@ class AsyncSubscription(Wrapper[Subscription[T]]):
             if self._ready:
                 return self._ready.popleft()
             await asyncio.sleep(self.sync.pause)
-            # The thread keeps the items, so a task that is cancelled here loses none.
-            await in_thread(lambda: self._ready.extend(self.sync.poll()))
+            await self._fetch()
         raise StopAsyncIteration
+
+    async def _fetch(self) -> None:
+        # The thread keeps the items, so a task that is cancelled here loses none.
+        await in_thread(lambda: self._ready.extend(self.sync.poll()))

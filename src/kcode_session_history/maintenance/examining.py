@@ -150,3 +150,11 @@ def _read_through_ports(store: Store, session_id: str) -> tuple[SoundPrefix, Sou
         except StorageError as error:
             records.error = error
     return log, journal
+
+
+def check_feed(store: Store) -> None:
+    """Read the whole feed, and raise `CorruptionError` if any of it is damaged or lost."""
+    head = 0
+    for entry in store.feed.entries() if store.feed else ():
+        if entry.end not in (0, head := head + len(entry.names)):
+            raise CorruptionError(f"the feed has lost an entry before position {entry.end}")

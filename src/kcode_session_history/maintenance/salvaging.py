@@ -22,18 +22,21 @@ from kcode_session_history.domain.control.state import ControlEvent, Key
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.domain.errors import (
     ConflictError,
+    CorruptionError,
     InvalidInputError,
     StorageError,
     UnsupportedFormatError,
 )
 from kcode_session_history.domain.times import format_exact_time
 from kcode_session_history.infrastructure.codecs import CODECS, frames, journal_lines
+from kcode_session_history.infrastructure.codecs.feed_mapper import decode_entry
 from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.infrastructure.files.scratch import write_whole
 from kcode_session_history.maintenance.examining import (
     Examination,
     Location,
     Progress,
+    check_feed,
     examine,
     reading,
     resolve,
@@ -88,7 +91,7 @@ def salvage(
             if chosen in completed:
                 raise ConflictError(f"session {chosen} is complete; an archive cannot be salvaged")
             names = {chosen: chosen}
-        done = []
+        done = _salvage_feed(store) if id is None else []
         for session_id in progress(list(names), "Sessions"):
             with store.lock(session_id):
                 if store.receipts.find(Key("session", session_id)):
@@ -97,6 +100,31 @@ def salvage(
                 if _needs_repair(found, named=id is not None):
                     done.append(_Salvage(store, found, effective_context_tokens).run())
         return done
+
+
+def _salvage_feed(store: FileStore) -> list[Salvaged]:
+    """Cut a damaged feed. The changes after the cut are numbered again, as far as they exist."""
+    files, layout = store.files, store.layout
+    with suppress(CorruptionError):
+        check_feed(store)
+        return []
+    data, kept, position = files.read_file(layout.feed), 0, 0
+    found = journal_lines.scan(data, 0, layout.feed)
+    for entry in map(decode_entry, found.records):
+        if entry.end != position + len(entry.names):
+            break
+        kept, position = kept + 1, entry.end
+    folder = _new_folder(store, "feed")
+    files.make_directory(folder)
+    write_whole(files, layout.sessions, f"{folder}/feed", [data])
+    store.feed.cut(found.ends[kept - 1] if kept else 0)
+    message = f"kept the positions up to {position}; rebuild the read models that are past it"
+    return [Salvaged("feed", [Repair(layout.feed, message, kept)], [f"{folder}/feed"])]
+
+
+def _new_folder(store: FileStore, name: str) -> str:
+    folders = (f"{store.layout.salvaged}/{name}-{number}" for number in count(1))
+    return next(folder for folder in folders if not store.files.exists(folder))
 
 
 def _open_for_repair(location: Location) -> FileStore:
@@ -175,8 +203,7 @@ class _Salvage:
 
     def _keep(self, paths: list[str]) -> None:
         files, layout = self._files, self._layout
-        folders = (f"{layout.salvaged}/{self._id}-{number}" for number in count(1))
-        folder = next(folder for folder in folders if not files.exists(folder))
+        folder = _new_folder(self._store, self._id)
         for path in filter(files.exists, paths):
             if not self._result.originals:
                 files.make_directory(folder)

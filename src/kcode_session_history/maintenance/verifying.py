@@ -15,6 +15,7 @@ from kcode_session_history.infrastructure.files.file_store import FileStore
 from kcode_session_history.maintenance.examining import (
     Location,
     Progress,
+    check_feed,
     examine,
     reading,
     resolve,
@@ -82,12 +83,10 @@ def verify(
 
 
 def _check_feed(store: Store, report: Report) -> None:
-    head, path = 0, store.layout.feed if isinstance(store, FileStore) else None
     try:
-        for entry in store.feed.entries() if store.feed else ():
-            if entry.end not in (0, head := head + len(entry.names)):
-                raise CorruptionError(f"the feed has lost an entry before position {entry.end}")
+        check_feed(store)
     except StorageError as error:
+        path = store.layout.feed if isinstance(store, FileStore) else None
         report.findings.append(Finding.of(error, path=path))
 
 

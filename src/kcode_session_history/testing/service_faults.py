@@ -20,6 +20,8 @@ class Moment(NamedTuple):
     point: CrashPoint
     writes: int
     place: str
+    is_beside_effect: bool = False
+    """Whether the world changes between this write and the next, where bugs are likeliest."""
 
 
 def moments_of(serve: Callable[[], object], disk: SimulatedDisk, world: Any) -> list[Moment]:
@@ -36,7 +38,10 @@ def moments_of(serve: Callable[[], object], disk: SimulatedDisk, world: Any) -> 
     moments = []
     for _, alike in groupby(every, lambda moment: stored_sizes(moment.point.disk)):
         first, *later = alike
-        moments += [first, *(it for it in later[-1:] if it.point.world != first.point.world)]
+        if later and later[-1].point.world != first.point.world:
+            moments += [it._replace(is_beside_effect=True) for it in (first, later[-1])]
+        else:
+            moments.append(first)
     return moments
 
 

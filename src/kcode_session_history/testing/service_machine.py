@@ -10,12 +10,14 @@ from inspect import isasyncgen, isawaitable, iscoroutine, isgenerator
 from itertools import count
 from random import Random
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 from hypothesis import HealthCheck, settings
 from hypothesis import Phase as TestPhase
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
+from kcode_session_history.application import logger
 from kcode_session_history.domain.control.records import Phase
 from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
 from kcode_session_history.testing.clock import FakeClock, RepeatableIds
@@ -28,7 +30,9 @@ _MOST_SESSIONS = 2
 _MOST_FAULTS = 2
 """With the last kill, this stays under the five attempts that a command gets by default."""
 _LAST_KILLS = 12
-_MOST_PASSES, _IDLE_PASSES = 100, 3
+_MOST_PASSES, _IDLE_PASSES = 100, 8
+_OPENINGS = ("send", "end", "send and stop", "send and end")
+_SEEDS = st.integers(0, 999)
 _SESSIONS = st.integers(0, _MOST_SESSIONS - 1)
 
 
@@ -52,9 +56,9 @@ class _Timeline:
 class ServiceMachine(RuleBasedStateMachine):
     """Subclass it with `serve` and `check`, and run its `TestCase`.
 
-    Each story ends in many ways: the service is killed at each write of one more pass, or not at
-    all. It is then left to settle. No command, stop or ended session may still wait, and `check`
-    must pass.
+    Each story ends in many ways: the service is killed at one of the writes of one more pass, or
+    not at all. It is then left to settle. No command, stop or ended session may still wait, and
+    `check` must pass.
     """
 
     history_settings: ClassVar[Settings] = {}
@@ -62,7 +66,7 @@ class ServiceMachine(RuleBasedStateMachine):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        # A story is short already, and shrinking one would run it hundreds of times.
+        # Shrinking would run a story hundreds of times, so `teardown` tries the shortest instead.
         cls.TestCase.settings = settings(
             max_examples=40,
             stateful_step_count=7,
@@ -93,11 +97,12 @@ class ServiceMachine(RuleBasedStateMachine):
         self._ids, self._numbers = RepeatableIds(), count(1)
         self._now = _Timeline(SimulatedDisk(), self.new_world())
         self._sessions: list[str] = []
-        self._faults = 0
+        self._faults, self._random = 0, Random(0)
 
-    @initialize(then=st.sampled_from(["send", "send and end", "send and stop", "end"]))
-    def begin(self, then: str) -> None:
+    @initialize(then=st.sampled_from(_OPENINGS), seed=_SEEDS)
+    def begin(self, then: str, seed: int) -> None:
         """Start a session, and give the service something to do."""
+        self._random = Random(seed)
         self.client_starts()
         for verb in then.split(" and "):
             getattr(self, f"client_{verb}s")(0)
@@ -150,7 +155,7 @@ class ServiceMachine(RuleBasedStateMachine):
             self._pass(self._now)
 
     @precondition(lambda self: self._faults < _MOST_FAULTS)
-    @rule(fault=st.sampled_from(["kill", "power cut", "disk failure"]), seed=st.integers(0, 999))
+    @rule(fault=st.sampled_from(["kill", "power cut", "disk failure"]), seed=_SEEDS)
     def service_meets_a_fault(self, fault: str, seed: int) -> None:
         """Make a pass that goes wrong at one of its writes."""
         if moments := self._moments():
@@ -162,13 +167,28 @@ class ServiceMachine(RuleBasedStateMachine):
                 self._now = self._now.killed_at(moment, cut_power=fault == "power cut")
 
     def teardown(self) -> None:
-        """Let the story end in each of its ways."""
-        if sys.exception() is None:
-            self._settle(self._now.copy())
-            moments = self._moments()
-            random = Random(" ".join(self._now.story))
-            for moment in random.sample(moments, min(len(moments), _LAST_KILLS)):
-                self._settle(self._now.killed_at(moment))
+        """Let the story end. If that fails, and so does an opening alone, tell the shorter one."""
+        if sys.exception() is not None:
+            return None
+        try:
+            return self._end_in_each_way()
+        except Exception as error:
+            failure = error
+        for opening in _OPENINGS:
+            shorter = type(self)()
+            shorter.begin(opening, 0)
+            shorter._end_in_each_way()  # noqa: SLF001
+        raise failure
+
+    def _end_in_each_way(self) -> None:
+        self._settle(self._now.copy())
+        moments = self._moments()
+        self._random.shuffle(moments)
+        moments.sort(key=lambda moment: not moment.is_beside_effect)
+        # A world without `__eq__` seems to change at every write, so there is still a limit.
+        count = _LAST_KILLS + min(sum(it.is_beside_effect for it in moments), 2 * _LAST_KILLS)
+        for moment in moments[:count]:
+            self._settle(self._now.killed_at(moment))
 
     def _open(self, timeline: _Timeline, *, read_only: bool = False) -> SessionHistory:
         given: Settings = {"clock": self.clock, "ids": self._ids, **self.history_settings}
@@ -203,7 +223,8 @@ class ServiceMachine(RuleBasedStateMachine):
         self._now.story.append(f"the service runs, and the disk fails {moment.place}")
         with _telling(self._now):
             try:
-                with self._now.disk.watching(fail):
+                # The library logs each of these failures, which would bury a real one.
+                with self._now.disk.watching(fail), patch.object(logger, "disabled", True):
                     self._pass(self._now)
             except Exception as error:
                 if isinstance(error, AssertionError) or next(writes) <= moment.writes:
@@ -213,15 +234,16 @@ class ServiceMachine(RuleBasedStateMachine):
     def _settle(self, timeline: _Timeline) -> None:
         """Serve until nothing waits, or until time and further passes change nothing."""
         timeline.story.append("the service is left to settle")
-        idle = 0
+        waiting, idle = [""], 0
         with _telling(timeline):
             for _ in range(_MOST_PASSES):
                 before = stored_sizes(timeline.disk)
                 self._pass(timeline)
                 with self._open(timeline, read_only=True) as history:
-                    waiting = self._waiting(history)
-                idle = idle + 1 if stored_sizes(timeline.disk) == before else 0
-                if idle >= (_IDLE_PASSES if waiting else 1):
+                    waiting, was_waiting = self._waiting(history), waiting
+                idle = idle + 1 if waiting == was_waiting else 0
+                is_quiet = idle or stored_sizes(timeline.disk) == before
+                if idle >= _IDLE_PASSES or (is_quiet and not waiting):
                     break
                 self.clock.advance(3600 * idle)
             if waiting:
