@@ -184,8 +184,11 @@ class ControlRepository:
         try:
             self._store.journals.insert_events(stored)
             control.stored_bytes += sum(len(it.state) for it in stored)
+            # The newest record is a part of the live state, which need not be encoded to know that.
+            least = max(_LEAST_TO_COMPACT, _WASTEFUL * len(stored[-1].state))
+            del stored  # The catalog may encode a large record again.
             self._index(control.evolve(events))
-            if control.stored_bytes > max(_LEAST_TO_COMPACT, 2 * control.checked_bytes):
+            if control.stored_bytes > max(least, 2 * control.checked_bytes):
                 self._compact_if_wasteful(control)
         except BaseException:
             self.forget(session_id)  # Before the lock goes, since it may be half changed.

@@ -155,6 +155,7 @@ class FeedService:
                 run += entries
                 self._retry_at.pop(session_id, None)
             except (*DAMAGE, NotFoundError) as error:
+                feed.newest(session_id)  # It raises if the damage is the feed's own.
                 if session_id not in self._retry_at:
                     logger.error("the feed goes on without session %s: %s", session_id, error)
                 self._retry_at[session_id] = time.monotonic() + _RETRY_DAMAGED_SECONDS

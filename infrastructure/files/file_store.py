@@ -128,7 +128,7 @@ class FileStore(Store):
         self._clean_state = CleanState(files, layout)
         self._is_clean = False
         """Whether no completed session is known to have left files."""
-        self._needs_full_check = True
+        self._needs_full_check, self._has_leftovers = True, False
         self._presence: scratch.Scratch | None = None
 
     @classmethod
@@ -271,7 +271,7 @@ class FileStore(Store):
         return sorted(filter(is_plain_id, found))
 
     def recovered(self) -> None:
-        if self._needs_full_check:
+        if self._needs_full_check and not self._has_leftovers:
             self._clean_state.note()
 
     def guess_session(self, key: Key) -> str | None:
@@ -349,6 +349,8 @@ class FileStore(Store):
                 self.files.remove(path_of(session_id))
             except StorageError as error:  # A cache must not keep the store from opening.
                 logger.warning("a file of session %s is left behind: %s", session_id, error)
+                self._has_leftovers = True  # So the next start-up tries again.
+                self._clean_state.withdraw()
 
     def _forget(self, session_id: str) -> None:
         self.logs.forget(session_id)

@@ -295,7 +295,8 @@ def test_a_damaged_session_id_in_the_feed_repeats_nothing(tmp_path, is_indexed):
 
     with SessionHistory.open(tmp_path) as history:
         say(history, id)
-        history.changes(3) if is_indexed else history.last_position()
+        with pytest.raises(CorruptionError):
+            history.changes(3) if is_indexed else history.last_position()
     assert feed.read_bytes() == damaged
 
 
