@@ -1,8 +1,10 @@
 """Runs the benchmarks and prints a Markdown table: `make bench ARGS="--large appends"`."""
 
 import gc
+import multiprocessing
 import pkgutil
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
@@ -17,6 +19,15 @@ for module in pkgutil.iter_modules(benchmarks.__path__):
         import_module(f"benchmarks.{module.name}")
 
 
+def run(name, directory, scale):
+    rows = []
+    with tempfile.TemporaryDirectory(prefix=".bench-", dir=directory) as scratch:
+        for row in SUITES[name](Path(scratch).resolve(), scale):
+            rows.append(row)
+            click.echo(report.line(row))
+    return rows
+
+
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(sorted(SUITES)))
 @click.option("--large", is_flag=True, help="Run each row at ten times its usual size.")
@@ -28,10 +39,9 @@ def main(names, large, directory, publish):
     gc.freeze()  # The peers' modules would make each full collection take a quarter of a second.
     click.echo(report.HEADING)
     for name in names or SUITES:
-        with tempfile.TemporaryDirectory(prefix=".bench-", dir=directory) as scratch:
-            for row in SUITES[name](Path(scratch).resolve(), 10 if large else 1):
-                results.setdefault(name, []).append(row)
-                click.echo(report.line(row))
+        # In a process of its own, so that no suite inherits another's fragmented heap.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            results[name] = process.submit(run, name, directory, 10 if large else 1).result()
     if publish:
         report.publish(results)
 

@@ -99,14 +99,14 @@ def messages(directory, scale):
             times = race(
                 {
                     "fit": lambda limit=limit, format=format: forks[0].fit(limit, format=format),
-                    "reopen": partial(reopen, directory / "ours", source.id),
+                    "reopen": partial(reopen, directory / "ours", source.id, snapshots=False),
                 },
                 rounds=5,
                 calls=1,
                 prepare=fork_again,
             )
             name = f"`fit` {sizes[1]:,} boxes to half, {f'as `{format}`' if format else 'as text'}"
-            yield Row(name, times["fit"], "reopening them", times["reopen"], within=1)
+            yield Row(name, times["fit"], "replaying them", times["reopen"], within=1)
 
 
 @suite

@@ -25,8 +25,8 @@ def request(history, session_id, text):
         return turn(session, text)
 
 
-def reopen(location, session_id):
-    with SessionHistory.open(location) as history:
+def reopen(location, session_id, **settings):
+    with SessionHistory.open(location, **settings) as history:
         session = history.open_session(session_id)
         return session, session.state.render()
 

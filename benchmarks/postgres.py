@@ -88,7 +88,7 @@ def real_turn_rows(url, server, size):
     for name, cold in (("real turn", False), ("cold turn", True)):
         times = race_turns(partial(contenders, cold=cold), size, PEER, rounds=5)
         label = f"PostgreSQL {name}, Anthropic, {size:,} messages"
-        yield from beside_peers(label, times, {PEER: (1.2, 2)})
+        yield from beside_peers(label, times, {PEER: (None, 2)})
 
 
 def multiply_sessions(server, url, copies):

@@ -122,7 +122,7 @@ class Draft:
         return self._create(kind.name, kind.owner, kind.content, time)
 
     def add_checked(
-        self, kind: kinds.ToolInvoked | kinds.ToolCompleted | kinds.ProviderReceipt
+        self, kind: kinds.ToolInvoked | kinds.ToolCompleted | kinds.ProviderReceipt | kinds.Note
     ) -> EventId:
         """Add an event that was built only from values that are known to be storable."""
         return self._admit(kind, self.recorded_at)

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from kcode_session_history.domain.chatend import notices
 from kcode_session_history.domain.chatend.box_table import Box
 from kcode_session_history.domain.chatend.decide import Draft
-from kcode_session_history.domain.chatend.events import BoxSummarized
+from kcode_session_history.domain.chatend.events import BoxSummarized, Note
 from kcode_session_history.domain.chatend.identifiers import BoxId, EventId
 from kcode_session_history.domain.chatend.ledger import Ledger
 from kcode_session_history.domain.chatend.views.folds import Compacted, Folds
@@ -96,6 +96,7 @@ class Plan:
         self.bodies: dict[BoxId, str] = {}
         """The short body of each box that changes."""
         self.compaction: Compacted | None = None
+        self._note: Note | None = None
         self._ledger, self._gauge, self._answers = ledger, gauge, answers
         self._outline = Outline(ledger, gauge.block)
         self._entries = ledger.view(Transcript).entries
@@ -138,7 +139,9 @@ class Plan:
         for box_id in self.summarized():
             draft.add(BoxSummarized(box_id=box_id, text=self.bodies[box_id]))
         if self.compaction:
-            draft.add(self.compaction)
+            # A plan is added twice, to try it and to store it, and a large one is slow to encode.
+            self._note = self._note or self.compaction.to_note()
+            draft.add_checked(self._note)
 
     def hidden(self) -> list[BoxId]:
         """List the boxes that are hidden."""

@@ -142,12 +142,14 @@ def finish(messages: list[Item]) -> list[Item]:
     """Move each later system message to where the API takes one, and trim a prefill."""
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
     prompt = [message for message in map(_as_prompt, leading) if message]
-    rest = [*filter(None, map(_beyond_prompt, leading)), *messages[len(leading) :]]
+    rest = messages  # Changed in place, since each copy of a long list costs as much as the rest.
+    rest[: len(leading)] = filter(None, map(_beyond_prompt, leading))
     if "system" in map(itemgetter("role"), rest):
         rest = list(_with_systems_placed(rest))
     if rest and rest[-1]["role"] == "assistant":
         rest[-1] = _without_trailing_space(rest[-1])
-    return prompt + rest
+    rest[:0] = prompt
+    return rest
 
 
 def request(messages: list[Item], *, starts_as_added: bool) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _SHORT_ID_LENGTH = 9
 
 
 class Dialect(Protocol):
-    """A format's module. Each function takes any JSON object, and changes none."""
+    """A format's module. Each function takes any JSON object, and changes no message."""
 
     OWN_KEYS: frozenset[str]
     """The keys of a message that no other format has."""
