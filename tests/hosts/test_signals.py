@@ -114,11 +114,33 @@ def ingress(history, session):
     return run
 
 
+@workflow
+def reading_the_feed(history, session):
+    def run():
+        session.create_box("Note", BoxOwner.USER, "More")
+        return history.changes(after=position)
+
+    position = history.last_position()
+    session.add_messages(exchange(1), format=CHAT)
+    return run
+
+
+@workflow
+def reading_the_feed(history, session):
+    def run():
+        session.create_box("Note", BoxOwner.USER, "More")
+        return history.changes(after=position)
+
+    position = history.last_position()
+    session.add_messages(exchange(1), format=CHAT)
+    return run
+
+
 def seen_in(state):
     return state.render(), state.messages(CHAT), state.stored_messages(), state.status()
 
 
-def check_afterwards(history, other, session, thread):
+def check_afterwards(history, other, session, position, thread):
     id = session.id
     history.claimable_commands()
     # Neither another process nor another thread has to wait for a lock.
@@ -126,6 +148,10 @@ def check_afterwards(history, other, session, thread):
     mine = thread.submit(history.read, id).result(10)
     assert (mine.record, seen_in(mine.state)) == (stored.record, seen_in(stored.state))
     assert history.commands(id) == other.commands(id)
+    changes = thread.submit(history.changes, position).result(10)
+    assert changes == other.changes(position)
+    fed = [it.event for it in changes if it.session_id == id and it.event]
+    assert fed == list(stored.state.events)
     assert thread.submit(history.summaries, limit=2).result(10) == other.summaries(limit=2)
     waiting = [it for it in other.commands(id) if it.status != "complete"]
     assert history.command_heads() == other.claimable_commands() == waiting
@@ -145,28 +171,29 @@ def check_afterwards(history, other, session, thread):
 @pytest.mark.parametrize("prepare", WORKFLOWS)
 def test_an_exception_at_any_line_leaves_all_as_a_replay_has_it(open_history, prepare):
     def start():
+        position = history.last_position()
         session = history.create_session(effective_context_tokens=200_000)
         session.add_messages(exchange(0), format=CHAT)
-        return session, prepare(history, session)
+        return session, position, prepare(history, session)
 
     settings = {"clock": FakeClock(), "retry_policy": RetryPolicy(delay=timedelta(0))}
     history, other = open_history(**settings), open_history(**settings, cache_bytes=0)
     errors = cycle([KeyboardInterrupt, TimeoutError, SoftTimeLimitError])
     with ThreadPoolExecutor(1) as thread:
         for _ in range(2):  # The first run fills caches that the later ones find full.
-            session, run = start()
+            session, position, run = start()
             visits = Counter(lines_of(run))
-            check_afterwards(history, other, session, thread)
+            check_afterwards(history, other, session, position, thread)
         places = [(line, n) for line, count in visits.items() for n in sorted({1, count})]
         assert len(places) > 200
         reached = 0
         for line, visit in places if IS_SOAK else places[::QUICK_STRIDE]:
-            (session, run), error = start(), next(errors)("interrupted")
+            (session, position, run), error = start(), next(errors)("interrupted")
             was_reached, outcome = interrupt(run, line, visit, error)
             reached += was_reached
             try:
                 assert outcome is error or not was_reached, repr(outcome)
-                check_afterwards(history, other, session, thread)
+                check_afterwards(history, other, session, position, thread)
             except BaseException as failure:
                 failure.add_note(f"after {error!r} at visit {visit} of {line}")
                 raise
