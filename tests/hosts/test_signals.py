@@ -125,17 +125,6 @@ def reading_the_feed(history, session):
     return run
 
 
-@workflow
-def reading_the_feed(history, session):
-    def run():
-        session.create_box("Note", BoxOwner.USER, "More")
-        return history.changes(after=position)
-
-    position = history.last_position()
-    session.add_messages(exchange(1), format=CHAT)
-    return run
-
-
 def seen_in(state):
     return state.render(), state.messages(CHAT), state.stored_messages(), state.status()
 
