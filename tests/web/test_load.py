@@ -164,6 +164,20 @@ def test_answers_wait_for_slow_clients_on_disk_once_memory_is_spent(
     assert httpx.get(url + path).content == whole
 
 
+def test_the_server_is_handed_a_large_answer_in_pieces(memory, serve):
+    session, app, sizes = chat(memory, "x" * 3 * MIB), anonymous(memory), []
+
+    async def measured(scope, receive, send):
+        async def measure(message):
+            sizes.append(len(message.get("body", b"")))
+            await send(message)
+
+        await app(scope, receive, measure)
+
+    body = httpx.get(f"{serve(measured)}{ROUTES}/{session.id}").content
+    assert (max(sizes), sum(sizes)) == (MIB, len(body))
+
+
 def test_a_hosts_background_tasks_run_after_a_large_answer(memory, serve):
     session, done = chat(memory, "x" * MIB), []
     pending_id = session.stage_object(bytes(MIB), media_type="a/b")

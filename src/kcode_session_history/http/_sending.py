@@ -43,7 +43,10 @@ class HeldAnswer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await _send_head(self, send)
-            await send({"type": "http.response.body", "body": self.body, "more_body": True})
+            # The server copies what it is given into its buffer, so it gets a piece at a time.
+            for start in range(0, len(self.body), CHUNK_BYTES):
+                piece = self.body[start : start + CHUNK_BYTES]
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
             await _finish(self, send)  # The server takes this only once its buffer has drained.
         finally:
             self.body = b""
