@@ -8,14 +8,14 @@ repairs. A lock that is written in C, and taken by `with`, needs none of this.
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import wraps
-from inspect import isfunction
+from functools import partial, wraps
 from threading import RLock, local
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from pydantic_core import PydanticSerializationError
 
 from kcode_session_history.domain.errors import DAMAGE, SessionHistoryError, StorageError
+from kcode_session_history.domain.public_methods import on_public_methods
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -83,14 +83,7 @@ def interruptible(
 
 def interruptible_methods(recover: Callable[[Any], object]) -> Callable[[C], C]:
     """Put each public method of a class under the safety net."""
-
-    def decorate(cls: C) -> C:
-        for name, member in list(vars(cls).items()):
-            if isfunction(member) and not name.startswith("_"):
-                setattr(cls, name, interruptible(member, recover))
-        return cls
-
-    return decorate
+    return on_public_methods(partial(interruptible, recover=recover))
 
 
 class Holding:

@@ -111,8 +111,7 @@ class Session(EventWriter):
     def seal(self) -> None:
         """End the log. An open tool call, an open draft or a damaged object refuses that."""
         with self._lock.mutex:
-            log = self._for_writing()
-            log.seal()
+            self._for_writing().seal()
 
     def archive_bytes(self) -> bytes:
         """Return the log, the boxes and the exact context as one JSON document."""
@@ -140,8 +139,7 @@ class Session(EventWriter):
     def refresh(self) -> None:
         """Take in what other handles have written."""
         with self._lock.mutex:
-            log = self._for_writing()
-            log.refresh()
+            self._for_writing().refresh()
 
     def close(self) -> None:
         """End this handle, so that the next `open_session` can carry on from its state."""

@@ -73,9 +73,8 @@ class StoredLog:
         """The last event that we have tried to store."""
         self._failure: SyncFailedError | None = None
         self._scales = Scales(backend.codecs.log)
-        for event in ledger.events[
-            :: max(ledger.length // 64, 1)
-        ]:  # A sample of those it was given.
+        sample = ledger.events[:: max(ledger.length // 64, 1)]
+        for event in sample:  # The events that it was given have not passed through the scales.
             self._scales.to_stored_event((self.id, event, None))
         self._stream = EventStream(self._scales, backend.store.logs)
         self.snapshot = SessionSnapshot(backend, self._scales, self.id)

@@ -7,7 +7,6 @@ read a `Chatend`; they write through a `Session`.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache, wraps
-from inspect import isfunction
 from typing import Any, TypeVar, cast
 
 from kcode_session_history.domain import times
@@ -64,8 +63,8 @@ from kcode_session_history.domain.messages.open_calls import ToolCall, open_call
 from kcode_session_history.domain.messages.streamed_replies import StreamedText
 from kcode_session_history.domain.messages.transcript import Transcript
 from kcode_session_history.domain.messages.unpacking import added_message, message_of
+from kcode_session_history.domain.public_methods import on_public_methods
 
-C = TypeVar("C")
 E = TypeVar("E", bound=CustomEvent)
 
 
@@ -81,29 +80,23 @@ class LedgerLease:
         self.get = cache(ledger.replayer(ledger.length))
 
 
-def _forgetting_views_if_interrupted(cls: type[C]) -> type[C]:
+def _forgetting_views_if_interrupted(method: Callable[..., Any]) -> Callable[..., Any]:
     """Keep an exception from a signal handler from leaving a view half updated."""
 
-    def guard(method: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(method)
-        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return method(self, *args, **kwargs)
-            except SessionHistoryError:
-                raise
-            except BaseException:
-                self._ledger.forget_views()
-                raise
+    @wraps(method)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except SessionHistoryError:
+            raise
+        except BaseException:
+            self._ledger.forget_views()
+            raise
 
-        return call
-
-    for name, member in list(vars(cls).items()):
-        if isfunction(member) and not name.startswith("_"):
-            setattr(cls, name, guard(member))
-    return cls
+    return call
 
 
-@_forgetting_views_if_interrupted
+@on_public_methods(_forgetting_views_if_interrupted)
 class Chatend:
     """A session's events, its boxes, and the exact model input that they give.
 

@@ -163,12 +163,8 @@ class BoxTable(Mapping[BoxId, Box]):
 
     def restore(self, events: EventList, saved: SavedBoxes, kept: Container[BoxId] = ()) -> None:
         """Rely on an index that is up to date, and keep only some boxes in memory."""
-        self.events, self._saved, self._saved_at, self.count = (
-            events,
-            saved,
-            len(events),
-            saved["count"],
-        )
+        self.events, self._saved_at = events, len(events)
+        self._saved, self.count = saved, saved["count"]
         self.in_memory = {key: box for key, box in self.in_memory.items() if key in kept}
 
     def _rebuild(self, created: Event) -> Box:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from hashlib import sha256
 from heapq import heappop, heappush
 from typing import NamedTuple, TypeAlias
 
@@ -57,6 +58,10 @@ class Key(NamedTuple):
 
     kind: str
     value: str
+
+    def digest(self) -> bytes:
+        """Hash the key, so that one of any length fits in an index or a file's name."""
+        return sha256(f"{self.kind}:{self.value}".encode(errors="surrogatepass")).digest()
 
 
 @dataclass(slots=True)

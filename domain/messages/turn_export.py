@@ -42,7 +42,6 @@ _ID_KEYS = ("call_id", "tool_use_id", "tool_call_id", "id")
 class SentTurn:
     """One turn, as it is sent."""
 
-    turn: ModelTurn
     has_media: bool
     items: list[Item] = field(default_factory=list)
     call_ids: dict[Link, str] = field(default_factory=dict)
@@ -82,7 +81,7 @@ class TurnExport:
         has_begun = not self._is_first or any(
             it.get("role") not in INSTRUCTION_ROLES for it in items
         )
-        return SentTurn(turn, has_media, items, self._call_ids, has_begun)
+        return SentTurn(has_media, items, self._call_ids, has_begun)
 
     def items_of(self, entry: Entry) -> list[Item]:
         """Return what is sent of one message in this turn."""

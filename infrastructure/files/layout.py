@@ -3,7 +3,6 @@
 import os
 import re
 from dataclasses import dataclass, field
-from hashlib import sha256
 
 from kcode_session_history.domain.chatend.identifiers import EventId
 from kcode_session_history.domain.control.state import Key
@@ -64,8 +63,7 @@ class Layout:
         return f"{self.run}/{session_id}{UNSETTLED}"
 
     def hint(self, key: Key) -> str:
-        name = sha256(f"{key.kind}:{key.value}".encode(errors="surrogatepass")).hexdigest()
-        return f"{self.cache}/{name[:32]}.key"
+        return f"{self.cache}/{key.digest().hex()[:32]}.key"
 
     def object(self, session_id: str, event_id: EventId) -> str:
         return f"{self.sessions}/{session_id}-{event_id - 1}.pending-object"

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from hashlib import sha256
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -113,8 +112,8 @@ class PostgresCatalog:
             Position.of(record.updated_at, record.id).age,
             instant(record.ingress_next_attempt_at) if pending else None,
             listing.compactable,
-            *(it and _encode(it) for it in (record, listing.command_head, listing.stop_head)),
-            [_hashed(key) for key in new_keys],
+            *(it and to_json(it) for it in (record, listing.command_head, listing.stop_head)),
+            [key.digest() for key in new_keys],
         )
 
     def drop(self, session_id: str) -> None:
@@ -146,13 +145,13 @@ class PostgresCatalog:
             problem = f"session {session_id} is listed otherwise than its journal has it"
             raise CorruptionError(f"{problem}: one of the two has lost a write", table)
         query = "SELECT count(*) FROM {schema}.catalog_keys WHERE key = ANY ($1::bytea[])"
-        keys = [*{*map(_hashed, control.new_keys)}]
+        keys = [*{*map(Key.digest, control.new_keys)}]
         if listed and (lost := len(keys) - self._database.value(query, keys)):
             raise CorruptionError(f"{lost} ID(s) no longer lead to {session_id}", f"{table}_keys")
 
     def find(self, key: Key) -> str | None:
         query = "SELECT session_id FROM {schema}.catalog_keys WHERE key = $1"
-        session_id: str | None = self._database.value(query, _hashed(key))
+        session_id: str | None = self._database.value(query, key.digest())
         return session_id
 
     def command_heads(self) -> list[SessionCommand]:
@@ -189,18 +188,21 @@ class PostgresReceipts:
         self._database = database
 
     def append(self, receipt: CompletionReceipt) -> CompletionReceipt:
-        keys, archive_id, encoded = keys_of(receipt), receipt.session_object_id, _encode(receipt)
+        keys, archive_id, encoded = keys_of(receipt), receipt.session_object_id, to_json(receipt)
         require_record_size(len(encoded), "the receipt")
         # The lock lasts until the commit, so the receipts' numbers are in commit order.
         with self._database.atomic(self._database.lock_key("named", "receipts")):
             if listed := self.find(Key("archive", archive_id)):
                 return listed
-            age, hashes = Position.of(receipt.committed_at, archive_id).age, [*map(_hashed, keys)]
+            age, hashes = (
+                Position.of(receipt.committed_at, archive_id).age,
+                [*map(Key.digest, keys)],
+            )
             self._database.run(_ADD_RECEIPT, age, archive_id.encode(), encoded, hashes)
         return receipt
 
     def find(self, key: Key) -> CompletionReceipt | None:
-        found = _select(self._database, CompletionReceipt, _FIND_RECEIPT, _hashed(key))
+        found = _select(self._database, CompletionReceipt, _FIND_RECEIPT, key.digest())
         return next(iter(found), None)
 
     def all(self) -> list[CompletionReceipt]:
@@ -229,7 +231,7 @@ class PostgresReceipts:
     def unmark(self, session_id: str) -> None:
         """Note that the feed has a completed session's end."""
         number = "(SELECT number FROM {schema}.receipt_keys WHERE key = $1)"
-        self._database.run(f"{_UNMARK} {number}", _hashed(Key("session", session_id)))
+        self._database.run(f"{_UNMARK} {number}", Key("session", session_id).digest())
 
     def check(self) -> tuple[list[CompletionReceipt], list[CorruptionError]]:
         """Return the readable receipts, and every mismatch between receipts and their keys."""
@@ -239,7 +241,7 @@ class PostgresReceipts:
                 if stored is None:
                     raise CorruptionError("it is missing")
                 receipts.append(receipt := _decode(CompletionReceipt, stored))
-                keys = {*map(_hashed, keys_of(receipt))}
+                keys = {*map(Key.digest, keys_of(receipt))}
                 # A key shared by two receipts points to the first.
                 if not keys - seen <= {*(listed_keys or ())} <= keys:
                     raise CorruptionError("its IDs differ from those in receipt_keys")
@@ -253,15 +255,6 @@ class PostgresReceipts:
 def _comparable(listing: Listing) -> list[object]:
     records = listing.record, listing.command_head, listing.stop_head
     return [it and it.to_dict() for it in records]
-
-
-def _hashed(key: Key) -> bytes:
-    """Hash a key, so that one of any length fits in an index."""
-    return sha256(f"{key.kind}:{key.value}".encode(errors="surrogatepass")).digest()
-
-
-def _encode(record: Record) -> bytes:
-    return to_json(record)
 
 
 def _decode(kind: type[R], stored: bytes) -> R:

@@ -11,6 +11,7 @@ import click
 from kcode_session_history.cli._group import main
 from kcode_session_history.cli._options import context_tokens_option, data_option, open_history
 from kcode_session_history.cli._output import one_line, working
+from kcode_session_history.domain.defaults import DEFAULT_IDLE_SECONDS
 from kcode_session_history.domain.errors import NotFoundError
 
 # The root command makes collections rare, which suits only a process that soon exits.
@@ -46,7 +47,7 @@ _GC_THRESHOLD = 10_000
 @click.option(
     "--idle-seconds",
     type=click.FloatRange(0, min_open=True),
-    default=40,
+    default=DEFAULT_IDLE_SECONDS,
     show_default=True,
     help="How long a client may stall before its connection is closed.",
 )

@@ -19,8 +19,6 @@ from kcode_session_history.http._answers import RequestRefusedError
 from kcode_session_history.http._json_budget import fit_to_budget
 from kcode_session_history.http._throttle import Throttle
 
-DEFAULT_IDLE_SECONDS = 40.0
-
 _SMALL_BODY_BYTES = 64 * 1024
 _SMALL_BODIES_AT_ONCE = 16
 _LARGE_BODIES_AT_ONCE = 2

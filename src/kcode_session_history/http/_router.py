@@ -9,11 +9,10 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from kcode_session_history.domain.chatend.objects import MAX_OBJECT_BYTES
 from kcode_session_history.domain.checks import require_count
 from kcode_session_history.domain.control.records import CommandStatus, Created, Phase, StopStatus
-from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS
+from kcode_session_history.domain.defaults import DEFAULT_CONTEXT_TOKENS, DEFAULT_IDLE_SECONDS
 from kcode_session_history.domain.errors import InvalidInputError, NotFoundError
 from kcode_session_history.http._answers import HEADERS, answer, new_router
 from kcode_session_history.http._bodies import (
-    DEFAULT_IDLE_SECONDS,
     Command,
     JsonBodies,
     Retry,

@@ -10,8 +10,9 @@ from typing import Self, cast
 import uvicorn
 from starlette.types import ASGIApp
 
+from kcode_session_history.domain.defaults import DEFAULT_IDLE_SECONDS
 from kcode_session_history.domain.errors import ConflictError, InvalidInputError
-from kcode_session_history.http._bodies import DEFAULT_IDLE_SECONDS, require_idle_seconds
+from kcode_session_history.http._bodies import require_idle_seconds
 from kcode_session_history.http._guard import is_loopback
 from kcode_session_history.http._timeouts import WatchedConnection, reporting_requests
 
