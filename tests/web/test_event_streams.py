@@ -3,9 +3,11 @@
 import json
 
 import httpx
+from fastapi import BackgroundTasks, Depends, FastAPI
 
 from kcode_session_history.chatend import BoxOwner
-from kcode_session_history.http import create_app
+from kcode_session_history.http import create_app, create_router
+from tests.web.scenes import ROUTES, chat, wait_until
 
 
 def test_a_client_follows_resumes_and_hears_of_the_end(history, session, serve):
@@ -30,3 +32,16 @@ def test_a_client_follows_resumes_and_hears_of_the_end(history, session, serve):
         codes = [client.get(url, headers={"Last-Event-ID": it}).status_code for it in "23x"]
         assert codes == [204, 404, 400]
         assert httpx.get(url, trust_env=False).status_code == 401
+
+
+def test_a_hosts_background_tasks_run_after_a_stream(memory, serve):
+    session, done = chat(memory, "Hello"), []
+    memory.finish(session.id)
+
+    def audit(tasks: BackgroundTasks):
+        tasks.add_task(done.append, True)
+
+    app = FastAPI()
+    app.include_router(create_router(memory), dependencies=[Depends(audit)])
+    assert "event: complete" in httpx.get(f"{serve(app)}{ROUTES}/{session.id}/events").text
+    wait_until(lambda: done == [True])

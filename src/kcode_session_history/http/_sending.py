@@ -23,14 +23,14 @@ class FileAnswer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         with self._file:
-            await _send_head(self, send)
+            await send_head(self, send)
             while request.method != "HEAD":
                 if await request.is_disconnected():
                     return
                 if not (piece := await to_thread.run_sync(self._file.read, CHUNK_BYTES)):
                     break
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await _finish(self, send)
+                await send_piece(piece, send)
+        await send_end(self, send)
 
 
 class HeldAnswer(Response):
@@ -42,23 +42,29 @@ class HeldAnswer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await _send_head(self, send)
+            await send_head(self, send)
             # The server copies what it is given into its buffer, so it gets a piece at a time.
             for start in range(0, len(self.body), CHUNK_BYTES):
-                piece = self.body[start : start + CHUNK_BYTES]
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-            await _finish(self, send)  # The server takes this only once its buffer has drained.
+                await send_piece(self.body[start : start + CHUNK_BYTES], send)
+            await send_end(self, send)  # The server takes this only once its buffer has drained.
         finally:
             self.body = b""
             self._release()
 
 
-async def _send_head(response: Response, send: Send) -> None:
+async def send_head(response: Response, send: Send) -> None:
+    """Send a response's status and headers."""
     status, headers = response.status_code, response.raw_headers
     await send({"type": "http.response.start", "status": status, "headers": headers})
 
 
-async def _finish(response: Response, send: Send) -> None:
+async def send_piece(piece: bytes | memoryview, send: Send) -> None:
+    """Send a part of a body, with more to come."""
+    await send({"type": "http.response.body", "body": piece, "more_body": True})
+
+
+async def send_end(response: Response, send: Send) -> None:
+    """End a body, and run the response's background tasks."""
     await send({"type": "http.response.body", "body": b""})
     if response.background is not None:  # A host's dependencies may have added tasks.
         await response.background()

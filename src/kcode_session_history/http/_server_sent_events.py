@@ -11,6 +11,7 @@ from kcode_session_history.domain.chatend.events import Event
 from kcode_session_history.domain.checks import adapter
 from kcode_session_history.domain.errors import SessionHistoryError
 from kcode_session_history.http._answers import HEADERS, error_response
+from kcode_session_history.http._sending import send_end, send_head, send_piece
 
 _LONGEST_PAUSE_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 15
@@ -30,12 +31,10 @@ class EventsAnswer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, data, sent_at = Request(scope, receive), self._first or b":\n\n", 0.0
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send_head(self, send)
         while request.method != "HEAD" and not await request.is_disconnected():
             if data or time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
-                await send(
-                    {"type": "http.response.body", "body": data or b":\n\n", "more_body": True}
-                )
+                await send_piece(data or b":\n\n", send)
                 sent_at = time.monotonic()
             if self._events.is_stopped:
                 break
@@ -43,7 +42,7 @@ class EventsAnswer(Response):
             quiet = time.monotonic() - sent_at
             await anyio.sleep(min(self._events.pause + quiet / 50, _LONGEST_PAUSE_SECONDS))
             data = await anyio.to_thread.run_sync(self._next, limiter=self._limiter)
-        await send({"type": "http.response.body", "body": b""})
+        await send_end(self, send)
 
     def _next(self) -> bytes:
         try:
